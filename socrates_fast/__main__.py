@@ -1,0 +1,3 @@
+from socrates_fast.cli import main
+
+main()
