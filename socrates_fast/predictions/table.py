@@ -1,0 +1,100 @@
+"""The cells of a CSV, TSV or Parquet file, through DuckDB.
+
+No text from the file or its name enters SQL: the path is a parameter, and columns go by position.
+"""
+
+import glob
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+import numpy as np
+
+from socrates_fast.predictions.arrays import check_size
+
+MAX_TEXT_BYTES = 1 << 30
+_TITLE_ROWS = 50
+# Every line is read as text and padded, so that DuckDB skips none and the header can be found among them.
+_READ_CSV = """read_csv(?, header=false, all_varchar=true, null_padding=true, strict_mode=false, skip=0,
+    quote='"', escape='"', comment='', sample_size=-1, parallel=false, hive_partitioning=false)"""
+_READ_PARQUET = "read_parquet(?, hive_partitioning=false)"
+_OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
+
+
+class Table:
+    """The rows below a header, without blank ones. A column is named by its position in `headers`."""
+
+    def __init__(self, database: duckdb.DuckDBPyConnection, headers: list[str], types: list[str]) -> None:
+        self._database, self.headers, self._types = database, headers, types
+
+    def __len__(self) -> int:
+        return self._database.execute("SELECT count(*) FROM cells").fetchall()[0][0]
+
+    def text(self, column: int) -> np.ndarray:
+        (cells,) = self._select([f"coalesce(trim(#{column + 1}::VARCHAR), '')"])
+        return np.array(cells.tolist(), dtype=str)
+
+    def numbers(self, columns: Sequence[int]) -> list[np.ma.MaskedArray]:
+        """Each column as floats, masked where a cell is not a number."""
+        return [np.ma.asarray(cells) for cells in self._select([self._number(column) for column in columns])]
+
+    def _number(self, column: int) -> str:
+        cell, stored = f"#{column + 1}", self._types[column]
+        if stored != "VARCHAR":
+            return cell if stored == "FLOAT" else f"TRY_CAST({cell} AS DOUBLE)"
+        # A spreadsheet may write a decimal comma, a typographic minus or a percentage.
+        plain = f"replace(translate({cell}, ',−', '.-'), '%', 'e-2')"
+        return f"coalesce(TRY_CAST({cell} AS DOUBLE), TRY_CAST(replace({plain}, ' e', 'e') AS DOUBLE))"
+
+    def _select(self, expressions: list[str]) -> list[np.ndarray]:
+        listed = ", ".join(f"{expression} AS c{number}" for number, expression in enumerate(expressions))
+        return list(self._database.execute(f"SELECT {listed} FROM cells").fetchnumpy().values())
+
+
+@contextmanager
+def open_table(path: Path, find_header: Callable[[list[list[str]]], int | None]) -> Iterator[Table]:
+    """Read a table. `find_header` picks the header among a text file's first rows, or None if it has none."""
+    # DuckDB would read `run[1].csv` as a pattern.
+    source = [glob.escape(str(path.absolute()))]
+    try:
+        with duckdb.connect(config=dict(_OFFLINE)) as database:
+            database.execute("SET enable_progress_bar = false")
+            if path.suffix.lower() == ".parquet":
+                yield _parquet(database, source)
+            else:
+                check_size(path.stat().st_size, MAX_TEXT_BYTES)
+                yield _text(database, source, find_header)
+    except duckdb.Error as error:
+        if "unicode" in str(error):
+            raise ValueError("it is not UTF-8 text; save it as CSV UTF-8") from error
+        raise ValueError(
+            f"it is truncated, damaged or not a table ({str(error).splitlines()[0]!r})"
+        ) from error
+
+
+def _parquet(database: duckdb.DuckDBPyConnection, source: list[str]) -> Table:
+    schema = database.execute(f"DESCRIBE FROM {_READ_PARQUET}", source).fetchall()
+    rows = database.execute(f"SELECT count(*) FROM {_READ_PARQUET}", source).fetchall()[0][0]
+    check_size(rows * len(schema) * 8)
+    database.execute(f"CREATE TABLE cells AS FROM {_READ_PARQUET}", source)
+    return Table(database, [column[0].strip() for column in schema], [column[1] for column in schema])
+
+
+def _text(
+    database: duckdb.DuckDBPyConnection,
+    source: list[str],
+    find_header: Callable[[list[list[str]]], int | None],
+) -> Table:
+    filled = "trim(concat(*COLUMNS(*)), ' ' || chr(9)) <> ''"
+    database.execute(f"CREATE TABLE cells AS FROM {_READ_CSV} WHERE {filled}", source)
+    first = database.execute(f"FROM cells LIMIT {_TITLE_ROWS}").fetchall()
+    rows = [[(cell or "").strip() for cell in row] for row in first]
+    if not rows:
+        raise ValueError("it is empty")
+    header = find_header(rows)
+    if header is not None:
+        database.execute("DELETE FROM cells WHERE rowid <= ?", [header])
+    return Table(
+        database, [""] * len(rows[0]) if header is None else rows[header], ["VARCHAR"] * len(rows[0])
+    )

@@ -1,0 +1,28 @@
+"""Deciding when to answer: temperature, scores over views, certified thresholds and the selector."""
+
+from socrates_fast.selection.certify import Fit, UnreachableTarget
+from socrates_fast.selection.profile import Profile, Ranking, accuracy_profile, compare_scores, zoom
+from socrates_fast.selection.selector import Decision, SelectionScore, Selector
+from socrates_fast.selection.temperature import fit_temperature
+from socrates_fast.selection.views import Views, score_views, view_logits
+from socrates_fast.selection.voting import VIEW_SCORES, Vote, vote
+
+__all__ = [
+    "VIEW_SCORES",
+    "Decision",
+    "Fit",
+    "Profile",
+    "Ranking",
+    "SelectionScore",
+    "Selector",
+    "UnreachableTarget",
+    "Views",
+    "Vote",
+    "accuracy_profile",
+    "compare_scores",
+    "fit_temperature",
+    "score_views",
+    "view_logits",
+    "vote",
+    "zoom",
+]

@@ -1,0 +1,102 @@
+"""Which counts of right and wrong answers certify a risk, however many thresholds were tried.
+
+Sweep a threshold down the rows, and the counts (right, wrong) of the accepted ones walk across a lattice.
+A corner (c, e) certifies when the walk has at least c right rows and at most e wrong ones. The corners are
+those that pass an exact binomial test at one level, and that level is the largest at which a coin with
+error probability `risk` reaches any corner with probability at most delta.
+
+That coin is the worst case for every model. Place each wrong row on [0, P(wrong)] and each right row on
+[0, P(right)] by its rank, so that the rows are uniform on the two segments and a threshold accepts their
+prefixes x and y. Its true risk is x / (x + y). If that exceeds `risk`, shorten x until they are equal: this
+only drops wrong rows, so a corner that was reached is still reached. But along the ray x / (x + y) = risk,
+rows arrive as tosses of the coin. So the bound holds for all thresholds at once, with ties, with thresholds
+chosen from the data, and whether or not risk falls as the threshold rises.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from scipy import signal, stats
+
+# Corners lie at every error count up to 50, then 2% apart, so their number grows with ln(rows).
+_GROWTH = 1.02
+_BISECTIONS = 8
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """Corner j needs at least `right[j]` right rows and at most `wrong[j]` wrong ones."""
+
+    level: float
+    right: np.ndarray
+    wrong: np.ndarray
+
+    def certifies(self, right: np.ndarray, wrong: np.ndarray) -> np.ndarray:
+        """Whether each pair of counts reaches a corner."""
+        needed = np.append(self.right, np.inf)
+        return right >= needed[np.searchsorted(self.wrong, wrong)]
+
+
+def upper_bound(errors: int, rows: int, level: float) -> float:
+    """The exact (Clopper-Pearson) upper limit of an error rate, too low with probability `level`."""
+    return 1.0 if errors == rows else float(stats.beta.isf(level, errors + 1, rows - errors))
+
+
+def corners(rows: int, risk: float, level: float) -> Boundary:
+    """The corners within `rows` rows whose binomial p-value is at most `level`."""
+    steps = math.ceil(math.log(rows + 1, _GROWTH))
+    wrong = np.unique(np.floor(_GROWTH ** np.arange(steps + 1))).astype(np.int64) - 1
+    wrong = wrong[wrong <= risk * rows]
+    right = stats.nbinom.isf(level, wrong + 1, risk) + 1
+    fits = right + wrong <= rows
+    return Boundary(level, right[fits].astype(np.int64), wrong[fits])
+
+
+def crossing_probability(boundary: Boundary, risk: float, negligible: float = 1e-18) -> float:
+    """The chance that a coin with error probability `risk` reaches a corner.
+
+    Tails of mass `negligible` are not followed, and count as having reached one.
+    """
+    # Of corners that need equally many right rows, the last contains the others.
+    distinct = np.diff(boundary.right, append=np.inf) > 0
+    right, wrong = boundary.right[distinct], boundary.wrong[distinct]
+    if not len(right):
+        return 0.0
+    strides = np.diff(right, prepend=0)
+    fewest = stats.nbinom.ppf(negligible, strides, 1 - risk).astype(np.int64)
+    most = stats.nbinom.isf(negligible, strides, 1 - risk).astype(np.int64)
+    ceilings = stats.nbinom.isf(negligible, right, 1 - risk).astype(np.int64)
+    widths = most - fewest + 1
+    errors = np.concatenate([np.arange(low, high + 1) for low, high in zip(fewest, most, strict=True)])
+    steps = np.split(stats.nbinom.pmf(errors, np.repeat(strides, widths), 1 - risk), np.cumsum(widths)[:-1])
+
+    # alive[i] is the chance of `first + i` errors so far, with no corner reached yet.
+    alive, first, reached = np.ones(1), 0, 3 * negligible * len(right)
+    for step, low, allowed, ceiling in zip(steps, fewest, wrong, ceilings, strict=True):
+        first += low
+        alive = signal.convolve(alive, step)[: max(ceiling - first + 1, 0)]
+        inside = max(allowed - first + 1, 0)
+        reached += alive[:inside].sum()
+        alive, first = alive[inside:], first + inside
+        if not len(alive):
+            break
+    return float(reached)
+
+
+@lru_cache(maxsize=64)
+def boundary(rows: int, risk: float, delta: float) -> Boundary:
+    """The most generous corners that a coin at `risk` reaches in `rows` tosses with probability ≤ `delta`."""
+    loosest = corners(rows, risk, delta)
+    if len(loosest.right) <= 1:
+        return loosest
+    # Bonferroni's level is always valid, and the uncorrected one is the limit.
+    valid, invalid = corners(rows, risk, delta / len(loosest.right)), loosest
+    for _ in range(_BISECTIONS):
+        middle = corners(rows, risk, math.sqrt(valid.level * invalid.level))
+        if crossing_probability(middle, risk, delta * 1e-7) <= delta:
+            valid = middle
+        else:
+            invalid = middle
+    return valid

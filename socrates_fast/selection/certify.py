@@ -1,0 +1,121 @@
+"""Choose a threshold on ranking keys for a target risk or coverage."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from socrates_fast.metrics import rows_for
+
+MIN_DELTA = 1e-6
+# Keys this close, relative to their size, differ only by float32 rounding. No threshold parts them.
+_ROUNDING = 4e-6
+
+
+class UnreachableTarget(ValueError):
+    """No threshold can be certified for the target risk on these rows."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What a threshold was asked for, and what it reached on the rows that it was fitted to.
+
+    `bound` is the exact binomial upper limit of the risk at `level`. For a risk target, that is `delta`
+    corrected for the search over thresholds; for a coverage target it is `delta` itself.
+    """
+
+    target_risk: float | None
+    target_coverage: float | None
+    delta: float
+    level: float
+    n: int
+    accepted: int
+    errors: int
+    coverage: float
+    risk: float
+    bound: float
+
+
+def check_target(risk: float | None, coverage: float | None, delta: float) -> None:
+    """Refuse anything but one target, in range."""
+    if (risk is None) == (coverage is None):
+        raise ValueError("give exactly one target: risk or coverage")
+    if risk is not None and not 0 < risk < 1:
+        raise ValueError(f"risk is {risk}; it must be a fraction in (0, 1), such as 0.02 for 2%")
+    if coverage is not None and not 0 < coverage <= 1:
+        raise ValueError(f"coverage is {coverage}; it must be a fraction in (0, 1], such as 0.8 for 80%")
+    if not MIN_DELTA <= delta <= 0.5:
+        raise ValueError(f"delta is {delta}; it must be in [{MIN_DELTA}, 0.5], such as 0.05 for 95%")
+
+
+def fit_threshold(
+    key: np.ndarray, correct: np.ndarray, *, risk: float | None, coverage: float | None, delta: float
+) -> tuple[float, Fit]:
+    """Return the threshold key, which accepts `key >= threshold`, and what it reaches."""
+    # SciPy's statistics take a second to import, which a selector in production should not pay.
+    from socrates_fast.selection.boundary import boundary, upper_bound
+
+    check_target(risk, coverage, delta)
+    if key.ndim != 1 or key.shape != correct.shape:
+        raise ValueError(f"key has shape {key.shape} and correct {correct.shape}; both must be (n,)")
+    if not len(key):
+        raise ValueError("there are no rows to fit a threshold to")
+    if np.isnan(key).any():
+        raise ValueError(f"the key of row {np.isnan(key).argmax()} is NaN")
+
+    n, order = len(key), np.argsort(-key)
+    key = key[order].astype(np.float64)
+    apart = ~np.isclose(key[:-1], key[1:], rtol=_ROUNDING, atol=_ROUNDING)
+    accepted = np.append(np.flatnonzero(apart) + 1, n)
+    errors = np.cumsum(~correct[order])[accepted - 1]
+
+    if risk is not None:
+        corners = boundary(n, risk, delta)
+        certified = np.flatnonzero(corners.certifies(accepted - errors, errors))
+        if not len(certified):
+            raise UnreachableTarget(_why_unreachable(accepted, errors, risk, delta, corners.level))
+        cut, level = certified[-1], corners.level
+    elif coverage is not None:
+        cut, level = np.searchsorted(accepted, rows_for(n, coverage)), delta
+
+    rows, wrong = int(accepted[cut]), int(errors[cut])
+    bound = upper_bound(wrong, rows, level)
+    fit = Fit(risk, coverage, delta, level, n, rows, wrong, rows / n, wrong / rows, bound)
+    return (-math.inf if rows == n else _between(float(key[rows - 1]), float(key[rows]))), fit
+
+
+def _between(above: float, below: float) -> float:
+    if math.isinf(above):
+        return 0.0 if math.isinf(below) else below + max(1.0, abs(below))
+    return above - max(1.0, abs(above)) if math.isinf(below) else (above + below) / 2
+
+
+def _why_unreachable(
+    accepted: np.ndarray, errors: np.ndarray, risk: float, delta: float, level: float
+) -> str:
+    from socrates_fast.selection.boundary import upper_bound
+
+    n = int(accepted[-1])
+    head = f"a risk of {risk:g} at delta {delta:g} is unreachable with {n} rows"
+    fewest = math.ceil(math.log(delta) / math.log1p(-risk))
+    if n < fewest:
+        return (
+            f"{head}: even with no errors it takes about {fewest} accepted rows. "
+            "Use more rows, or raise the risk or delta"
+        )
+    # Wilson's limit finds the most promising threshold without a beta quantile for every row.
+    z2 = -2 * math.log(level)
+    wilson = (errors + z2 / 2 + np.sqrt(z2 * (errors * (1 - errors / accepted) + z2 / 4))) / (accepted + z2)
+    rows, wrong = int(accepted[wilson.argmin()]), int(errors[wilson.argmin()])
+    rate = wrong / rows
+    best = (
+        f"{head}: the best threshold accepts {rows} rows with {wrong} wrong ({rate:.2%}), "
+        f"which bounds the risk only by {upper_bound(wrong, rows, level):.3g}"
+    )
+    if rate >= risk:
+        return f"{best}. Raise the risk, or use a better model or score"
+    needed = rows + 1
+    while needed < 1e12 and upper_bound(round(rate * needed), needed, level) > risk:
+        needed = math.ceil(needed * 1.05)
+    total = math.ceil(n * needed / rows)
+    return f"{best}. At that error rate it takes about {total} rows in all; use more rows, or raise the risk"

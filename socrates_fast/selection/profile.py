@@ -1,0 +1,128 @@
+"""Accuracy profiles: how a score spreads the right and the wrong answers over its range."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from socrates_fast.metrics import Array, Calibration, RiskCoverage, Scores
+from socrates_fast.metrics.inputs import as_labels
+from socrates_fast.selection.voting import VIEW_SCORES, Vote
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Per bin, the fractions of all inputs that are `right` and `wrong`, and `accuracy` (NaN where empty).
+
+    `entropy` is the entropy per input in nats: what is left unknown of the label, given the prediction and its
+    bin, if errors spread evenly over the other classes.
+    """
+
+    edges: np.ndarray
+    right: np.ndarray
+    wrong: np.ndarray
+    accuracy: np.ndarray
+    entropy: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "entropy": self.entropy,
+            "right": self.right.tolist(),
+            "wrong": self.wrong.tolist(),
+            "accuracy": [None if math.isnan(value) else value for value in self.accuracy.tolist()],
+        }
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """One score, judged by its profile and by its risk-coverage curve.
+
+    For the two confidences, `zoom` is the gap's profile within `zoom_range`, the bin with the most errors.
+    """
+
+    accuracy: float
+    profile: Profile
+    curve: RiskCoverage
+    zoom: Profile | None = None
+    zoom_range: tuple[float, float] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "accuracy": self.accuracy,
+            "aurc": self.curve.aurc,
+            "augrc": self.curve.augrc,
+            "profile": self.profile.to_dict(),
+            "zoom": None if self.zoom is None else {"range": self.zoom_range, **self.zoom.to_dict()},
+        }
+
+
+def accuracy_profile(score: Array, correct: Array, *, classes: int, bins: int = 10) -> Profile:
+    """The profile of a score in [0, 1], for a model with `classes` real classes, in the bins of ECE."""
+    if classes < 1:
+        raise ValueError(f"classes is {classes}; it must be the number of real classes")
+    binned = Calibration.from_scores(score, correct, bins=bins)
+    share = binned.count / binned.count.sum()
+    accuracy = torch.from_numpy(np.nan_to_num(binned.accuracy))
+    error = 1 - accuracy
+    entropy = -torch.xlogy(accuracy, accuracy) - torch.xlogy(error, error / max(classes - 1, 1))
+    right, wrong = share * accuracy.numpy(), share * error.numpy()
+    return Profile(binned.edges, right, wrong, binned.accuracy, float(share @ entropy.numpy()))
+
+
+def zoom(
+    confidence: Array,
+    gap: Array,
+    correct: Array,
+    *,
+    within: tuple[float, float],
+    classes: int,
+    bins: int = 10,
+) -> Profile:
+    """The profile of the gap among the inputs whose confidence is in (low, high] = `within`."""
+    confidence, gap, correct = (torch.as_tensor(array).cpu() for array in (confidence, gap, correct))
+    if not confidence.shape == gap.shape == correct.shape:
+        raise ValueError(
+            f"there are {len(confidence)} confidences, {len(gap)} gaps and {len(correct)} outcomes"
+        )
+    low, high = within
+    inside = (confidence > low) & (confidence <= high)
+    if not inside.any():
+        raise ValueError(f"no input has a confidence in ({low:g}, {high:g}]")
+    return accuracy_profile(gap[inside], correct[inside], classes=classes, bins=bins)
+
+
+def compare_scores(
+    scores: Scores, labels: Array, *, classes: int, vote: Vote | None = None, bins: int = 10
+) -> dict[str, Ranking]:
+    """Every score of a model by name, the view scores too if there is a `vote`.
+
+    A score that is merely smaller gets a higher profile, so each comes with its risk-coverage curve.
+    """
+    labels = as_labels(labels, len(scores.prediction), classes).cpu()
+    keys = {"confidence": scores.confidence_key, "gap": scores.gap_key, "idk": scores.idk_key}
+    if vote is not None:
+        keys |= {name: vote.key(name) for name in VIEW_SCORES}
+    values = {name: key.sigmoid().cpu() for name, key in keys.items() if key is not None}
+    values["confidence"] = scores.confidence.cpu()
+    zoomed_by = {"confidence": "gap", "min_confidence": "gap_at_min_confidence"}
+
+    rankings = {}
+    for name, key in keys.items():
+        if key is None:
+            continue
+        correct = (
+            vote.label if vote is not None and name in VIEW_SCORES else scores.prediction
+        ).cpu() == labels
+        profile = accuracy_profile(values[name], correct, classes=classes, bins=bins)
+        zoomed = within = None
+        if name in zoomed_by and profile.wrong.any():
+            worst = int(profile.wrong.argmax())
+            within = (worst / bins, (worst + 1) / bins)
+            zoomed = zoom(
+                values[name], values[zoomed_by[name]], correct, within=within, classes=classes, bins=bins
+            )
+        curve = RiskCoverage.from_keys(key.cpu(), correct)
+        rankings[name] = Ranking(correct.double().mean().item(), profile, curve, zoomed, within)
+    return rankings

@@ -1,0 +1,138 @@
+"""Seeded views of a batch of inputs, and a model's scores over them."""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from socrates_fast.backends import Backend
+from socrates_fast.metrics import Kind, Scores, scores
+from socrates_fast.selection.voting import MAX_VIEWS, Vote, tally
+
+Transform = Callable[[Tensor], Tensor]
+
+
+class Views:
+    """`count` versions of a batch: the original first, then augmented copies.
+
+    By default a copy is a horizontal flip (every other one, unless `flip` is off), a rotation and a shear of
+    up to 2° each, and a shift of up to 4 pixels, or an eighth of a side under 32 pixels. Each view applies one
+    fixed map to every image, so an input's views depend neither on its batch nor on the device.
+
+    `transform` replaces these. It maps a batch of any shape to a new batch, and is called once for each view
+    with torch's generator seeded for that view.
+    """
+
+    def __init__(
+        self, count: int = 25, *, seed: int = 0, flip: bool = True, transform: Transform | None = None
+    ) -> None:
+        if not 1 <= count <= MAX_VIEWS:
+            raise ValueError(f"views is {count}; it must be from 1 to {MAX_VIEWS}, the original included")
+        self.count, self.seed, self.flip, self.transform = count, seed, flip, transform
+        # Python promises the same random() for a seed in every release, and a saved selector relies on that.
+        generator = random.Random(seed)
+        self._draws = [[2 * generator.random() - 1 for _ in range(4)] for _ in range(count - 1)]
+
+    def __call__(self, inputs: Tensor) -> Iterator[Tensor]:
+        """Yield the views one at a time."""
+        yield inputs
+        for view in range(1, self.count):
+            if self.transform is None:
+                yield self._warp(inputs, view)
+                continue
+            with _seeded(self.seed * MAX_VIEWS + view, inputs.device):
+                # The copy keeps a transform that works in place from compounding.
+                transformed = self.transform(inputs.clone())
+            yield transformed
+
+    def _warp(self, images: Tensor, view: int) -> Tensor:
+        if images.ndim != 4 or not images.is_floating_point():
+            raise ValueError(
+                f"the default views need float images of shape (n, channels, height, width), not "
+                f"{images.dtype} of shape {tuple(images.shape)}; pass a transform for other inputs"
+            )
+        height, width = images.shape[2:]
+        turn, lean, across, down = self._draws[view - 1]
+        angle, shear = math.radians(2 * turn), math.tan(math.radians(2 * lean))
+        # Pixel centres, measured from the middle of the image, so that a rotation is rigid at any aspect.
+        x = torch.arange(width, device=images.device)[None, :] - (width - 1) / 2
+        y = torch.arange(height, device=images.device)[:, None] - (height - 1) / 2
+        x = (-x if self.flip and view % 2 else x) + shear * y
+        source_x = math.cos(angle) * x - math.sin(angle) * y + round(across * min(4, width / 8))
+        source_y = math.sin(angle) * x + math.cos(angle) * y + round(down * min(4, height / 8))
+        grid = torch.stack([source_x * (2 / width), source_y * (2 / height)], dim=-1).float()
+        grid = grid.expand(images.shape[0], -1, -1, -1)
+        return F.grid_sample(images.float(), grid, align_corners=False).to(images.dtype)
+
+
+def view_logits(model: Transform, inputs: Tensor, views: Views) -> Tensor:
+    """The (views, n, columns) logits of one batch, which a selector with a view score takes."""
+    return torch.stack([model(view) for view in views(inputs)])
+
+
+@torch.no_grad()
+def score_views(
+    model: Transform,
+    inputs: Tensor | Iterable[Tensor],
+    *,
+    idk: bool,
+    views: Views | int = 25,
+    batch_size: int = 256,
+    kind: Kind = "logits",
+    temperature: float = 1.0,
+    backend: Backend = "auto",
+) -> tuple[Scores, Vote]:
+    """Run `model` over the views of `inputs`, and return the scores of the originals and the vote.
+
+    `inputs` is a tensor, taken `batch_size` rows at a time, or an iterable of batches. A module runs in
+    evaluation mode, on its own device. Only one view of one batch has its logits in memory at a time.
+    """
+    views = Views(views) if isinstance(views, int) else views
+    device = next((p.device for p in model.parameters()), None) if isinstance(model, nn.Module) else None
+    originals: list[Scores] = []
+    votes: list[Vote] = []
+    with _evaluating(model):
+        for batch in inputs.split(batch_size) if isinstance(inputs, Tensor) else inputs:
+            if not isinstance(batch, Tensor):
+                raise ValueError(f"a batch is a {type(batch).__name__}; pass the inputs without their labels")
+            scanned = [
+                scores(model(view), idk=idk, kind=kind, temperature=temperature, backend=backend)
+                for view in views(batch.to(device))
+            ]
+            originals.append(scanned[0])
+            fields = [(view.prediction, view.confidence_key, view.gap_key) for view in scanned]
+            votes.append(tally(*map(torch.stack, zip(*fields, strict=True))))
+    if not votes:
+        raise ValueError("there are no inputs to score")
+    return Scores(*_join(originals)), Vote(*_join(votes))
+
+
+def _join(parts: Iterable[tuple]) -> list:
+    return [None if field[0] is None else torch.cat(field) for field in zip(*parts, strict=True)]
+
+
+@contextmanager
+def _evaluating(model: Transform) -> Iterator[None]:
+    training = [part for part in model.modules() if part.training] if isinstance(model, nn.Module) else []
+    try:
+        for part in training:
+            part.training = False
+        yield
+    finally:
+        for part in training:
+            part.training = True
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the generators of the CPU and of `device`, and put the caller's random state back afterwards."""
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng(devices=[device] if on_gpu else [], device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        if on_gpu:
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        yield

@@ -1,0 +1,88 @@
+"""The majority label of an input's views, and the least confidence and gap among that majority."""
+
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from socrates_fast.backends import Backend
+from socrates_fast.metrics import Array, Kind, scores
+
+ViewScore = Literal["min_confidence", "min_gap", "gap_at_min_confidence"]
+VIEW_SCORES: tuple[ViewScore, ...] = get_args(ViewScore)
+MAX_VIEWS = 1000
+
+
+class Vote(NamedTuple):
+    """One entry for each input. A key is the log-odds of its score, and ranks where the score rounds to 1."""
+
+    label: Tensor
+    votes: Tensor
+    min_confidence_key: Tensor
+    min_gap_key: Tensor
+    gap_at_min_confidence_key: Tensor
+
+    @property
+    def min_confidence(self) -> Tensor:
+        return self.min_confidence_key.sigmoid()
+
+    @property
+    def min_gap(self) -> Tensor:
+        return self.min_gap_key.sigmoid()
+
+    @property
+    def gap_at_min_confidence(self) -> Tensor:
+        return self.gap_at_min_confidence_key.sigmoid()
+
+    def key(self, score: str) -> Tensor:
+        """The ranking key of a view score, by name."""
+        if score not in VIEW_SCORES:
+            raise ValueError(f"score is {score!r}; a vote has {', '.join(VIEW_SCORES)}")
+        return getattr(self, f"{score}_key")
+
+
+def tally(prediction: Tensor, confidence_key: Tensor, gap_key: Tensor) -> Vote:
+    """Reduce (views, n) results of single views to a vote, in ops that `torch.export` and ONNX have."""
+    support = torch.stack([(prediction == view).sum(0) for view in prediction.unbind()])
+    # argmax takes the first of equals, which is the earliest view among tied labels.
+    winner = support.argmax(0, keepdim=True)
+    label = prediction.gather(0, winner)
+    outvoted = prediction != label
+    confidence_key = confidence_key.masked_fill(outvoted, torch.inf)
+    gap_key = gap_key.masked_fill(outvoted, torch.inf)
+    # If the majority's keys are all infinite this may pick an outvoted view, whose masked keys are the same.
+    least = confidence_key.argmin(0, keepdim=True)
+    return Vote(
+        label[0],
+        support.gather(0, winner)[0],
+        confidence_key.gather(0, least)[0],
+        gap_key.amin(0),
+        gap_key.gather(0, least)[0],
+    )
+
+
+def vote(
+    view_logits: Array,
+    *,
+    idk: bool,
+    kind: Kind = "logits",
+    temperature: float = 1.0,
+    backend: Backend = "auto",
+) -> Vote:
+    """Vote over logits of shape (views, n, columns), reading each row once.
+
+    The majority label wins, and between tied labels the one that the earliest view gives.
+    """
+    if view_logits.ndim != 3 or not 1 <= len(view_logits) <= MAX_VIEWS:
+        raise ValueError(
+            f"view logits have shape {tuple(view_logits.shape)}; "
+            f"expected (views, n, columns) with 1 to {MAX_VIEWS} views"
+        )
+    scanned = []
+    for number, logits in enumerate(view_logits):
+        try:
+            view = scores(logits, idk=idk, kind=kind, temperature=temperature, backend=backend)
+        except ValueError as error:
+            raise ValueError(f"view {number}: {error}") from error
+        scanned.append((view.prediction, view.confidence_key, view.gap_key))
+    return tally(*map(torch.stack, zip(*scanned, strict=True)))
