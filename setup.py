@@ -1,3 +1,54 @@
-from setuptools import setup
+"""Builds the CPU kernels: one source, compiled once for each instruction set. Needs no torch."""
 
-setup()
+import platform
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError
+
+SOURCES = Path("kernels/socrates_kernels/cpu")
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+INSTRUCTION_SETS = {"baseline": []}
+if platform.machine() == "x86_64":
+    INSTRUCTION_SETS["avx2"] = AVX2
+    INSTRUCTION_SETS["avx512"] = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
+
+
+class BuildKernels(build_ext):
+    def build_extensions(self) -> None:
+        self.parallel = None  # The copies share one object file's name.
+        super().build_extensions()
+
+    def build_extension(self, extension: Extension) -> None:
+        # On macOS a second OpenMP runtime beside torch's aborts the process.
+        openmp = ["-fopenmp"] if sys.platform == "linux" else []
+        flags = extension.extra_compile_args
+        try:
+            extension.extra_compile_args, extension.extra_link_args = flags + openmp, openmp
+            super().build_extension(extension)
+        except CCompilerError:
+            self.warn(f"building {extension.name} without OpenMP: it will use one thread")
+            extension.extra_compile_args, extension.extra_link_args = flags, []
+            super().build_extension(extension)
+
+
+setup(
+    ext_modules=[
+        Extension(
+            f"socrates_kernels.cpu._{name}",
+            sources=[str(SOURCES / "module.cpp")],
+            depends=sorted(map(str, SOURCES.glob("*.h"))),
+            define_macros=[("MODULE", f"_{name}"), ("Py_LIMITED_API", "0x030B0000")],
+            extra_compile_args=FLAGS + flags,
+            language="c++",
+            py_limited_api=True,
+            optional=True,  # With no compiler the package installs all the same, and runs on the oracle.
+        )
+        for name, flags in INSTRUCTION_SETS.items()
+    ],
+    cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

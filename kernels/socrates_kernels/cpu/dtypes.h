@@ -1,0 +1,88 @@
+// Loads and stores of the three dtypes as float vectors. Stores round to nearest, ties to even.
+#pragma once
+#include "simd.h"
+
+enum class Float16 : uint16_t {};
+enum class BFloat16 : uint16_t {};
+
+template <class Vector>
+INLINE Vector read(const void* from) {
+  Vector x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
+
+template <class Vector>
+INLINE void write(void* to, Vector x) {
+  std::memcpy(to, &x, sizeof x);
+}
+
+// GCC 12 splits these two conversions into halves unless it is given the instruction.
+INLINE Bits widen(const void* from) {
+#if defined(__AVX512F__)
+  return Bits(_mm512_cvtepu16_epi32(read<__m256i>(from)));
+#elif defined(__AVX2__)
+  return Bits(_mm256_cvtepu16_epi32(read<__m128i>(from)));
+#else
+  return __builtin_convertvector(read<Halves>(from), Bits);
+#endif
+}
+
+INLINE void narrow(void* to, Bits x) {
+#if defined(__AVX512F__)
+  write(to, _mm512_cvtepi32_epi16(__m512i(x)));
+#else
+  write(to, __builtin_convertvector(x, Halves));
+#endif
+}
+
+INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE void store(float* to, Floats x) { write(to, x); }
+
+INLINE Floats load(const BFloat16* from) { return Floats(widen(from) << 16); }
+INLINE void store(BFloat16* to, Floats x) {
+  Bits bits = Bits(x), rounded = bits + 0x7fff + (bits >> 16 & 1);
+  narrow(to, (x == x ? rounded : Bits(splat(NOT_A_NUMBER))) >> 16);
+}
+
+#ifdef __F16C__
+INLINE Floats load(const Float16* from) {
+  return X86(cvtph_ps)(read<decltype(X86(cvtps_ph)(ZERO, 0))>(from));
+}
+INLINE void store(Float16* to, Floats x) { write(to, X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT)); }
+#else
+constexpr uint32_t REBIAS = (127 - 15) << 23;
+
+INLINE Floats load(const Float16* from) {
+  Bits half = widen(from), size = half & 0x7fff;
+  Bits subnormal = Bits(__builtin_convertvector(Ints(size), Floats) * 0x1p-24f), normal = (size << 13) + REBIAS;
+  Bits bits = size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal + REBIAS;
+  return Floats(bits | (half & 0x8000) << 16);
+}
+INLINE void store(Float16* to, Floats x) {
+  Floats size = abs(x);
+  // Beside 0.5, a float32's last place is 2^-24, so the addition rounds to a float16 subnormal.
+  Bits subnormal = Bits(size + 0.5f) - Bits(splat(0.5f));
+  Bits normal = (Bits(size) - REBIAS + 0xfff + (Bits(size) >> 13 & 1)) >> 13;
+  Bits beyond = size == size ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
+  Bits half = size < 0x1p-14f ? subnormal : size < 65536.0f ? normal : beyond;
+  narrow(to, half | (Bits(x) >> 16 & 0x8000));
+}
+#endif
+
+// The first `count` lanes only, for where a whole vector would leave the tensor.
+template <class T>
+INLINE Floats load_some(const T* from, int64_t count) {
+  if (count >= LANES) return load(from);
+  T padded[LANES] = {};
+  std::memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+INLINE void store_some(T* to, Floats x, int64_t count) {
+  if (count >= LANES) return store(to, x);
+  T padded[LANES];
+  store(padded, x);
+  std::memcpy(to, padded, count * sizeof(T));
+}

@@ -1,0 +1,110 @@
+// Vectors as wide as the instruction set that this copy of the extension is compiled for.
+#pragma once
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16;
+#define X86(name) _mm512_##name
+#elif defined(__AVX2__)
+constexpr int LANES = 8;
+#define X86(name) _mm256_##name
+#elif defined(__SSE2__)
+constexpr int LANES = 4;
+#define X86(name) _mm_##name
+#else
+constexpr int LANES = 4;
+#endif
+#ifdef X86
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+
+constexpr float INF = std::numeric_limits<float>::infinity();
+constexpr float NOT_A_NUMBER = std::numeric_limits<float>::quiet_NaN();
+constexpr float LOWEST = std::numeric_limits<float>::lowest();
+constexpr Floats ZERO{};
+using Lanes = std::make_integer_sequence<int, LANES>;
+
+INLINE Floats splat(float x) { return x - ZERO; }
+INLINE Ints splat_int(int32_t x) { return x + Ints{}; }
+
+template <int... LANE>
+constexpr Ints lane_numbers(std::integer_sequence<int, LANE...>) {
+  return Ints{LANE...};
+}
+constexpr Ints LANE_NUMBERS = lane_numbers(Lanes{});
+
+// Both give `b` if either is NaN, so the order of the arguments decides whether a NaN survives.
+#ifdef X86
+INLINE Floats max(Floats a, Floats b) { return X86(max_ps)(a, b); }
+INLINE Floats min(Floats a, Floats b) { return X86(min_ps)(a, b); }
+#else
+INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+#endif
+INLINE Floats abs(Floats x) { return Floats(Bits(x) & 0x7fffffff); }
+
+// Lane i of the result is lane FROM[i] of a followed by b.
+template <int... FROM>
+INLINE Floats shuffle(Floats a, Floats b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, FROM...);
+#else
+  return __builtin_shuffle(a, b, Ints{FROM...});
+#endif
+}
+
+// Swap each lane with the one DISTANCE away: a step of a reduction that ends in every lane.
+template <int DISTANCE, int... LANE>
+INLINE Floats partner(Floats x, std::integer_sequence<int, LANE...>) {
+  return shuffle<(LANE ^ DISTANCE)...>(x, x);
+}
+
+template <int DISTANCE = LANES / 2>
+INLINE float sum_lanes(Floats x) {
+  if constexpr (DISTANCE == 0) return x[0];
+  else return sum_lanes<DISTANCE / 2>(x + partner<DISTANCE>(x, Lanes{}));
+}
+
+INLINE bool any(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(__m512i(mask));
+#elif defined(X86)
+  return X86(movemask_ps)(Floats(mask));
+#else
+  return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
+#endif
+}
+
+template <int HALF, int... LANE>
+INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
+  return shuffle<(HALF * LANES / 2 + LANE / 2 + LANE % 2 * LANES)...>(a, b);
+}
+
+// Transpose LANES vectors in place. log2(LANES) perfect shuffles do it.
+INLINE void transpose(Floats* square) {
+  Floats now[LANES], next[LANES];
+#pragma GCC unroll 16
+  for (int i = 0; i < LANES; i++) now[i] = square[i];
+#pragma GCC unroll 4
+  for (int round = 1; round < LANES; round *= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < LANES / 2; i++) {
+      next[2 * i] = interleave<0>(now[i], now[i + LANES / 2], Lanes{});
+      next[2 * i + 1] = interleave<1>(now[i], now[i + LANES / 2], Lanes{});
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++) now[i] = next[i];
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < LANES; i++) square[i] = now[i];
+}

@@ -1,0 +1,45 @@
+// exp and log on vectors, to about 2e-7. NaN goes through, and results below 1e-38 are 0.
+#pragma once
+#include "simd.h"
+
+constexpr float LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
+
+// For x <= 88. exp(0) is exactly 1.
+INLINE Floats exp(Floats x) {
+  // Adding 1.5 * 2^23 rounds to an integer n. With 127 more, the low bits are the exponent field of 2^n,
+  // which is that of 0.0 at the lower limit.
+  constexpr float ROUND = 12582912.0f + 127;
+  x = max(splat(-88.0f), x);
+  Floats rounded = x * 1.44269504f + ROUND, n = rounded - ROUND;
+  Floats r = x - n * LN2_HIGH - n * LN2_LOW;
+  // A minimax fit of the relative error on |r| <= ln(2) / 2.
+  Floats series = 1.0f + r * (0.999999707f + r * (0.499991493f + r * (0.166676365f + r * (0.0418979651f + r * 0.00829030823f))));
+  return series * Floats(Bits(rounded) << 23);
+}
+
+// 1 - exp(x) for x <= 0, accurate near 0.
+INLINE Floats one_minus_exp(Floats x) {
+  Floats series = splat(1.0f);
+  for (int term = 7; term > 1; term--) series = 1.0f + x * (1.0f / term) * series;
+  return x > -0.4f ? -x * series : 1.0f - exp(x);
+}
+
+// For x >= 0.
+INLINE Floats log(Floats x) {
+  constexpr uint32_t SQRT_HALF = 0x3f3504f3;
+  Ints exponent = Ints(Bits(x) - SQRT_HALF) >> 23;
+  Floats mantissa = Floats(Bits(x) - (Bits(exponent) << 23)), n = __builtin_convertvector(exponent, Floats);
+  Floats s = (mantissa - 1.0f) / (mantissa + 1.0f), s2 = s * s;
+  Floats twice_atanh = 2.0f * s + s * s2 * (2.0f / 3 + s2 * (2.0f / 5 + s2 * (2.0f / 7 + s2 * (2.0f / 9))));
+  Floats result = n * LN2_HIGH + (n * LN2_LOW + twice_atanh);
+  return x < std::numeric_limits<float>::min() ? splat(-INF) : x < INF ? result : x;
+}
+
+// For finite x > -1. The second term puts back what rounding 1 + x lost.
+INLINE Floats log1p(Floats x) {
+  Floats sum = 1.0f + x;
+  return log(sum) + (x - (sum - 1.0f)) / sum;
+}
+
+// A maximum that can be subtracted: -inf minus -inf would be NaN, where the term should be 0.
+INLINE Floats finite(Floats maximum) { return max(splat(LOWEST), maximum); }
