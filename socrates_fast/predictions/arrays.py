@@ -79,7 +79,7 @@ def read_npz(path: Path, kind: Kind | None) -> Contents:
         check_size(sum(members[key].file_size for key in _KEYS if key in members))
         arrays = {}
         for key in set(_KEYS) & set(members):
-            with _reading(".npz"), archive.open(members[key]) as file:
+            with _reading(".npz", OSError), archive.open(members[key]) as file:
                 arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
     if str(arrays.get("format")) == FORMAT:
         stamp = {"format": FORMAT, "version": np.asarray(arrays.get("version")).tolist()}

@@ -21,7 +21,7 @@ _COUNTING = "rows count from 0 below the header"
 
 
 def read_table(path: Path, kind: Kind | None, labels: np.ndarray | None) -> Contents | Confidences:
-    """Read a column for each class, or a predicted label and a confidence. `labels` replace the table's own."""
+    """Read a column for each class, or a predicted label and a confidence. `labels` replace its own."""
     with open_table(path, lambda rows: _find_header(rows, labelled=labels is None)) as table:
         if not len(table):
             raise ValueError("it has a header but no rows")
@@ -50,12 +50,13 @@ def read_label_table(path: Path) -> np.ndarray:
     """Read a table with a label column, or one bare column of labels."""
 
     def find_header(rows: list[list[str]]) -> int | None:
-        if len(rows[0]) > 1:
-            return _find_header(rows, labelled=True)
-        return None if _find(rows[0], _LABEL) is None else 0
+        named = next((number for number, row in enumerate(rows) if _find(row, _LABEL) is not None), None)
+        bare = not any(cell for row in rows for cell in row[1:])
+        return None if bare and named != 0 else named or 0
 
     with open_table(path, find_header) as table:
-        return _names(table, 0 if len(table.headers) == 1 else _label_column(table.headers))
+        _check_unnamed(table)
+        return _names(table, _label_column(table.headers) if any(table.headers) else 0)
 
 
 def _matches(header: str, pattern: str) -> bool:
@@ -95,7 +96,7 @@ def _label_column(headers: list[str]) -> int:
     column = _find(headers, _LABEL)
     if column is None:
         raise ValueError(
-            f"it has no label column among {headers[:8]}; name one 'label' or 'true_label', and separate "
+            f"it has no label column among {list(filter(None, headers))[:8]}; name one 'label' or 'true_label', and separate "
             "columns by commas, semicolons or tabs"
         )
     return column
@@ -137,7 +138,7 @@ def _class_columns(
 ) -> Contents:
     if len(numeric) < 2:
         raise ValueError(
-            f"its columns are {table.headers[:8]}; besides the label it needs a column of numbers for each "
+            f"its columns are {list(filter(None, table.headers))[:8]}; besides the label it needs a column of numbers for each "
             "class, or 'pred_label' and 'confidence'"
         )
     if kind is None:

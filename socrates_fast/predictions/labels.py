@@ -1,9 +1,9 @@
 """Labels, given as numbers or as class names, become column numbers."""
 
-import os
 import re
 import unicodedata
 from collections import Counter
+from itertools import takewhile
 
 import numpy as np
 
@@ -23,14 +23,19 @@ def canonical(name: str) -> str:
 
 def undecorated(headers: list[str]) -> list[str]:
     """Headers without the prefix and suffix that they share: `p(cat)`, `p(dog)` give `cat`, `dog`."""
-    prefix = os.path.commonprefix(headers)
-    suffix = os.path.commonprefix([header[len(prefix) :][::-1] for header in headers])[::-1]
+    prefix = _shared_start(headers)
+    suffix = _shared_start([header[len(prefix) :][::-1] for header in headers])[::-1]
     if all(header[len(prefix) : len(header) - len(suffix)].isdigit() for header in headers):
         prefix, suffix = prefix.rstrip("0123456789"), suffix.lstrip("0123456789")
     else:
         # Cut only at punctuation: `p_cat` and `p_car` share `p_ca`.
         prefix, suffix = re.sub(r"[^\W_]+$", "", prefix), re.sub(r"^[^\W_]+", "", suffix)
     return [header[len(prefix) : len(header) - len(suffix)] for header in headers]
+
+
+def _shared_start(texts: list[str]) -> str:
+    agreed = takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))
+    return "".join(letters[0] for letters in agreed)
 
 
 def encode_labels(

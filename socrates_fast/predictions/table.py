@@ -15,9 +15,11 @@ from socrates_fast.predictions.arrays import check_size
 
 MAX_TEXT_BYTES = 1 << 30
 _TITLE_ROWS = 50
-# Every line is read as text and padded, so that DuckDB skips none and the header can be found among them.
-_READ_CSV = """read_csv(?, header=false, all_varchar=true, null_padding=true, strict_mode=false, skip=0,
-    quote='"', escape='"', comment='', sample_size=-1, parallel=false, hive_partitioning=false)"""
+# Every line is read as text and padded, so that none is skipped and the header can be found among them.
+_DIALECT = """header=false, null_padding=true, strict_mode=false, quote='"', escape='"', comment=''"""
+_SNIFF_CSV = f"SELECT Delimiter, len(Columns) FROM sniff_csv(?, all_varchar=true, {_DIALECT})"
+_READ_CSV = f"""read_csv(?, delim=?, columns=?, auto_detect=false, parallel=false, hive_partitioning=false,
+    {_DIALECT})"""
 _READ_PARQUET = "read_parquet(?, hive_partitioning=false)"
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
 
@@ -87,7 +89,10 @@ def _text(
     find_header: Callable[[list[list[str]]], int | None],
 ) -> Table:
     filled = "trim(concat(*COLUMNS(*)), ' ' || chr(9)) <> ''"
-    database.execute(f"CREATE TABLE cells AS FROM {_READ_CSV} WHERE {filled}", source)
+    separator, width = database.execute(_SNIFF_CSV, source).fetchall()[0]
+    # DuckDB drops the cells past the last column. A spare one lets an overlong row be noticed.
+    columns = {f"c{number}": "VARCHAR" for number in range(width + 1)}
+    database.execute(f"CREATE TABLE cells AS FROM {_READ_CSV} WHERE {filled}", [*source, separator, columns])
     first = database.execute(f"FROM cells LIMIT {_TITLE_ROWS}").fetchall()
     rows = [[(cell or "").strip() for cell in row] for row in first]
     if not rows:

@@ -1,23 +1,26 @@
 """Accuracy profiles: how a score spreads the right and the wrong answers over its range."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from socrates_fast.metrics import Array, Calibration, RiskCoverage, Scores
+from socrates_fast.metrics import Array, Calibration, RiskCoverage, Scores, rows_for
 from socrates_fast.metrics.inputs import as_labels
 from socrates_fast.selection.voting import VIEW_SCORES, Vote
+
+ZOOMED_BY = {"confidence": "gap", "min_confidence": "gap_at_min_confidence"}
+_ZOOM_BINS = 20
 
 
 @dataclass(frozen=True)
 class Profile:
     """Per bin, the fractions of all inputs that are `right` and `wrong`, and `accuracy` (NaN where empty).
 
-    `entropy` is the entropy per input in nats: what is left unknown of the label, given the prediction and its
-    bin, if errors spread evenly over the other classes.
+    `entropy` is the entropy per input in nats: what is left unknown of the label, given the prediction and
+    its bin, if errors spread evenly over the other classes.
     """
 
     edges: np.ndarray
@@ -39,7 +42,7 @@ class Profile:
 class Ranking:
     """One score, judged by its profile and by its risk-coverage curve.
 
-    For the two confidences, `zoom` is the gap's profile within `zoom_range`, the bin with the most errors.
+    For the two confidences, `zoom` is the gap's profile within `zoom_range`, one of the bins.
     """
 
     accuracy: float
@@ -94,35 +97,42 @@ def zoom(
 
 
 def compare_scores(
-    scores: Scores, labels: Array, *, classes: int, vote: Vote | None = None, bins: int = 10
+    scores: Scores,
+    labels: Array,
+    *,
+    classes: int,
+    vote: Vote | None = None,
+    bins: int = 10,
+    zoom_at: float | None = None,
 ) -> dict[str, Ranking]:
     """Every score of a model by name, the view scores too if there is a `vote`.
 
-    A score that is merely smaller gets a higher profile, so each comes with its risk-coverage curve.
+    A score that is merely smaller gets a higher profile, so each comes with its risk-coverage curve. The zoom
+    is into the bin that holds the confidence `zoom_at`, by default the bin with the most errors.
     """
+    if zoom_at is not None and not 0 < zoom_at <= 1:
+        raise ValueError(f"the zoom is at {zoom_at}; it must be a confidence in (0, 1]")
     labels = as_labels(labels, len(scores.prediction), classes).cpu()
-    keys = {"confidence": scores.confidence_key, "gap": scores.gap_key, "idk": scores.idk_key}
+    keys = {"confidence": scores.confidence_key, "gap": scores.gap_key}
+    if scores.idk_key is not None:
+        keys["idk"] = scores.idk_key
+    correct = dict.fromkeys(keys, scores.prediction.cpu() == labels)
     if vote is not None:
         keys |= {name: vote.key(name) for name in VIEW_SCORES}
-    values = {name: key.sigmoid().cpu() for name, key in keys.items() if key is not None}
-    values["confidence"] = scores.confidence.cpu()
-    zoomed_by = {"confidence": "gap", "min_confidence": "gap_at_min_confidence"}
+        correct |= dict.fromkeys(VIEW_SCORES, vote.label.cpu() == labels)
+    values = {name: key.sigmoid().cpu() for name, key in keys.items()} | {
+        "confidence": scores.confidence.cpu()
+    }
 
     rankings = {}
     for name, key in keys.items():
-        if key is None:
-            continue
-        correct = (
-            vote.label if vote is not None and name in VIEW_SCORES else scores.prediction
-        ).cpu() == labels
-        profile = accuracy_profile(values[name], correct, classes=classes, bins=bins)
-        zoomed = within = None
-        if name in zoomed_by and profile.wrong.any():
-            worst = int(profile.wrong.argmax())
-            within = (worst / bins, (worst + 1) / bins)
-            zoomed = zoom(
-                values[name], values[zoomed_by[name]], correct, within=within, classes=classes, bins=bins
-            )
-        curve = RiskCoverage.from_keys(key.cpu(), correct)
-        rankings[name] = Ranking(correct.double().mean().item(), profile, curve, zoomed, within)
+        right = correct[name]
+        profile = accuracy_profile(values[name], right, classes=classes, bins=bins)
+        ranking = Ranking(right.double().mean().item(), profile, RiskCoverage.from_keys(key.cpu(), right))
+        chosen = int(profile.wrong.argmax()) if zoom_at is None else rows_for(bins, zoom_at) - 1
+        if name in ZOOMED_BY and not math.isnan(profile.accuracy[chosen]):
+            within, gap = (chosen / bins, (chosen + 1) / bins), values[ZOOMED_BY[name]]
+            zoomed = zoom(values[name], gap, right, within=within, classes=classes, bins=_ZOOM_BINS)
+            ranking = replace(ranking, zoom=zoomed, zoom_range=within)
+        rankings[name] = ranking
     return rankings

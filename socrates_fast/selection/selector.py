@@ -164,8 +164,10 @@ class Selector(nn.Module):
         """Read a selector that `save` wrote. It accepts exactly the same rows."""
         content = storage.read_json(path, FORMAT, VERSION)
         try:
-            if not isinstance(content["idk"], bool) or not isinstance(content["classes"], list | None):
-                raise ValueError("idk must be true or false, and classes a list or null")
+            if not isinstance(content["idk"], bool):
+                raise ValueError("idk must be true or false")
+            if not isinstance(content["classes"], list | None):
+                raise ValueError("classes must be a list or null")
             selector = cls(
                 float(content["threshold_key"]),
                 **{name: content[name] for name in _SETTINGS},

@@ -20,8 +20,8 @@ class Views:
     """`count` versions of a batch: the original first, then augmented copies.
 
     By default a copy is a horizontal flip (every other one, unless `flip` is off), a rotation and a shear of
-    up to 2° each, and a shift of up to 4 pixels, or an eighth of a side under 32 pixels. Each view applies one
-    fixed map to every image, so an input's views depend neither on its batch nor on the device.
+    up to 2° each, and a shift of up to 4 pixels, or an eighth of a side under 32 pixels. Each view applies
+    one fixed map to every image, so an input's views depend neither on its batch nor on the device.
 
     `transform` replaces these. It maps a batch of any shape to a new batch, and is called once for each view
     with torch's generator seeded for that view.

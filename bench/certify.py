@@ -1,0 +1,109 @@
+"""Simulate certified thresholds on models whose true risk is known: python -m bench.certify [FITS]."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special, stats
+
+from socrates_fast.selection.certify import UnreachableTarget, fit_threshold
+
+DELTA = 0.05
+_CELLS = 200_000
+
+
+@dataclass(frozen=True)
+class Model:
+    """An input is a quantile u in [0, 1]. `key` rises with u, and `error` is the chance of a wrong answer."""
+
+    key: Callable[[np.ndarray], np.ndarray]
+    error: Callable[[np.ndarray], np.ndarray]
+
+    @cached_property
+    def truth(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Keys in rising order, with the true coverage and risk of accepting each and all above it."""
+        u = (np.arange(_CELLS) + 0.5) / _CELLS
+        accepted = np.arange(_CELLS, 0, -1)
+        return self.key(u), accepted / _CELLS, np.cumsum(self.error(u)[::-1])[::-1] / accepted
+
+    def best_coverage(self, risk: float) -> float:
+        keys, coverage, true_risk = self.truth
+        starts = np.unique(keys, return_index=True)[1]
+        return float(coverage[starts][true_risk[starts] <= risk].max(initial=0))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Shares of the fits that gave a threshold and that missed the target, and their mean true coverage."""
+
+    reached: float
+    missed: float
+    coverage: float
+
+
+def _binary(spread: float, overconfidence: float) -> Model:
+    """Two classes with a normal log-odds, which the model reports multiplied by `overconfidence`."""
+
+    def margin(u: np.ndarray) -> np.ndarray:
+        return spread * special.ndtri((1 + u) / 2)
+
+    return Model(lambda u: overconfidence * margin(u), lambda u: special.expit(-margin(u)))
+
+
+OVERCONFIDENT = _binary(1.7, 2.5)
+MODELS = {
+    "overconfident": OVERCONFIDENT,
+    "overconfident, 8 distinct scores": Model(lambda u: np.floor(8 * u), OVERCONFIDENT.error),
+    "accurate": _binary(14, 1.5),
+    "useless score, risk just over target": Model(lambda u: u, lambda u: np.full_like(u, 0.1001)),
+    "most confident 3% often wrong": Model(
+        OVERCONFIDENT.key, lambda u: np.where(u > 0.97, 0.3, OVERCONFIDENT.error(u))
+    ),
+}
+CASES = [
+    ("overconfident", 5000, 0.10),
+    ("overconfident", 50_000, 0.10),
+    ("overconfident, 8 distinct scores", 5000, 0.10),
+    ("most confident 3% often wrong", 5000, 0.10),
+    ("accurate", 150, 0.05),
+    ("accurate", 300, 0.05),
+    ("useless score, risk just over target", 300, 0.10),
+    ("useless score, risk just over target", 5000, 0.10),
+]
+
+
+def simulate(model: Model, rows: int, risk: float, fits: int, seed: int = 0) -> Outcome:
+    """Fit thresholds to fresh samples. An unreachable target counts as no miss and no coverage."""
+    generator = np.random.default_rng(seed)
+    keys, coverage, true_risk = model.truth
+    cuts = []
+    for _ in range(fits):
+        u = generator.random(rows)
+        correct = generator.random(rows) >= model.error(u)
+        try:
+            threshold, _ = fit_threshold(model.key(u), correct, risk=risk, coverage=None, delta=DELTA)
+        except UnreachableTarget:
+            continue
+        cuts.append(np.searchsorted(keys, threshold))
+    return Outcome(len(cuts) / fits, (true_risk[cuts] > risk).sum() / fits, coverage[cuts].sum() / fits)
+
+
+def main(fits: int) -> None:
+    print(f"{fits} fits each, delta {DELTA}\n")
+    print("| Model | Error | Rows | Target | Reached | Missed | Coverage | Best possible | Ratio |")
+    print("|---|---|---|---|---|---|---|---|---|")
+    for name, rows, risk in CASES:
+        model = MODELS[name]
+        outcome, best = simulate(model, rows, risk, fits), model.best_coverage(risk)
+        ratio = f"{outcome.coverage / best:.1%}" if best else ""
+        print(
+            f"| {name} | {model.truth[2][0]:.1%} | {rows:,} | {risk:.0%} | {outcome.reached:.1%} "
+            f"| {outcome.missed:.2%} | {outcome.coverage:.1%} | {best:.1%} | {ratio} |"
+        )
+    print(f"\nThe standard error of a miss rate of {DELTA:.0%} is {stats.binom.std(fits, DELTA) / fits:.2%}.")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 4000)

@@ -1,0 +1,100 @@
+"""What `evaluate` and `threshold` share: their input flags, and a FILE or RUN opened as predictions."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from socrates_fast.metrics import Scores
+    from socrates_fast.predictions import Confidences, Predictions
+    from socrates_fast.selection import Vote
+    from socrates_fast.training.run import Run
+
+
+class KindName(StrEnum):
+    logits = "logits"
+    probs = "probs"
+
+
+_INPUT = "Input"
+Source = Annotated[
+    Path,
+    typer.Argument(
+        metavar="FILE|RUN", help="Predictions (.npz, .safetensors, .npy, CSV, TSV, Parquet) or a run."
+    ),
+]
+Idk = Annotated[
+    bool | None,
+    typer.Option(
+        "--idk/--no-idk",
+        help="Whether the last column is idk. By default, as the file says.",
+        rich_help_panel=_INPUT,
+    ),
+]
+Kind = Annotated[
+    KindName | None,
+    typer.Option(
+        help="What the class columns hold. A table needs it; .npy is logits.", rich_help_panel=_INPUT
+    ),
+]
+Labels = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Labels as .npy or a table.", rich_help_panel=_INPUT)
+]
+Temperature = Annotated[float, typer.Option(help="Divide the logits by this.", rich_help_panel=_INPUT)]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def open_run(source: Path, split: str | None, views: int | None) -> "Run | None":
+    """The run in a folder, or None for a file, which can have no splits and no model to run on views."""
+    if source.is_dir():
+        from socrates_fast.training.run import Run
+
+        run = Run.open(source)
+        run.require_finished()
+        return run
+    if source.exists() and split is not None:
+        raise ValueError(f"--split picks from a run folder, and {source} is a file")
+    if source.exists() and views is not None:
+        raise ValueError(
+            f"--views runs a run's model, and {source} is a file; for another model's view scores, "
+            "save its logits with shape (views, n, columns) and leave --views out"
+        )
+    return None
+
+
+def read(
+    source: Path, run: "Run | None", split: str, labels: Path | None, idk: bool | None, kind: KindName | None
+) -> "Predictions | Confidences":
+    from socrates_fast.predictions import read_predictions
+
+    if run is not None:
+        source = run.predictions_path(split)
+        if split not in run.splits or not source.exists():
+            held = [name for name in run.splits if run.predictions_path(name).exists()]
+            raise ValueError(f"{run.folder} has no predictions for {split!r}; --split may be one of {held}")
+    return read_predictions(source, labels=labels, idk=idk, kind=None if kind is None else kind.value)
+
+
+def run_views(run: "Run", split: str, count: int, *, idk: bool, temperature: float) -> "tuple[Scores, Vote]":
+    """Run the model on views of a split, on a GPU if there is one. They flip only if its training did."""
+    import torch
+    from rich.console import Console
+    from rich.progress import track
+
+    from socrates_fast.selection import Views, score_views
+
+    views = Views(count, flip=run.config.flip)
+    model = run.load_model().to("cuda" if torch.cuda.is_available() else "cpu")
+    # About as many pixels in a batch as 256 images of 32 × 32 have.
+    batch_size = max(16, min(256, 256 * 32 * 32 // (run.shape[1] * run.shape[2])))
+    batches = track(
+        (images for images, _ in run.batches(split, batch_size)),
+        f"{count} views",
+        total=-(-run.splits[split]["rows"] // batch_size),
+        console=(console := Console(stderr=True)),
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    return score_views(model, batches, idk=idk, views=views, temperature=temperature)

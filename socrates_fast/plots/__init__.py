@@ -1,0 +1,7 @@
+"""Figures for reports and runs. They use no pyplot and change none of matplotlib's settings."""
+
+from socrates_fast.plots.history import history_plot
+from socrates_fast.plots.profiles import profile_plots
+from socrates_fast.plots.report import reliability_plot, report_plots, risk_coverage_plot
+
+__all__ = ["history_plot", "profile_plots", "reliability_plot", "report_plots", "risk_coverage_plot"]

@@ -1,0 +1,62 @@
+"""Training curves over epochs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from socrates_fast.plots import style
+
+History = Sequence[Mapping[str, Any]]
+
+_PANELS = {
+    "loss": "Loss",
+    "accuracy": "Accuracy",
+    "ece": "ECE",
+    "mce": "MCE",
+    "mean_idk": "Mean idk probability",
+}
+_SPLITS = {"train": ("training", ":"), "val": ("validation", "-"), "test": ("test", "--")}
+
+
+def history_plot(histories: Mapping[str, History], path: str | Path) -> Path:
+    """Draw loss, accuracy, ECE, MCE and mean idk probability: coloured by label and dashed by split."""
+    figure = style.new_figure(10, 5.6)
+    panels = iter(figure.subplots(2, 3).flat)
+    drawn = set()
+    for name, title in _PANELS.items():
+        lines = [
+            (number, split, [line["epoch"] for line in history], values)
+            for number, history in enumerate(histories.values())
+            for split in _SPLITS
+            if not all(map(math.isnan, values := _series(history, split, name)))
+        ]
+        if not lines:
+            continue
+        axes = next(panels)
+        for number, split, epochs, values in lines:
+            marker = "o" if len(epochs) == 1 else None
+            look = {"color": style.colour(number), "linestyle": _SPLITS[split][1], "linewidth": 1.4}
+            axes.plot(epochs, values, marker=marker, **look)
+            drawn.add(split)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+        if name != "accuracy":
+            axes.set_ylim(bottom=min(0, axes.dataLim.ymin))
+        style.dress(axes, "Epoch", title)
+
+    spare = list(panels)
+    for axes in spare:
+        axes.set_axis_off()
+    splits = [look for split, look in _SPLITS.items() if split in drawn]
+    handles = [Line2D([], [], color=style.colour(number), linewidth=3) for number in range(len(histories))]
+    handles += [Line2D([], [], color=style.GREY, linestyle=dash) for _, dash in splits]
+    style.legend(spare[0], handles, [*histories, *(name for name, _ in splits)], loc="center left")
+    return style.save(figure, path)
+
+
+def _series(history: History, split: str, name: str) -> list[float]:
+    values = ((line.get(split) or {}).get(name) for line in history)
+    return [value if isinstance(value, int | float) else math.nan for value in values]

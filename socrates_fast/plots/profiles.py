@@ -1,0 +1,85 @@
+"""Accuracy profiles of each score, their zooms, and the scores side by side."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from socrates_fast.plots import style
+from socrates_fast.plots.report import draw_risk_coverage
+from socrates_fast.selection.profile import ZOOMED_BY, Profile, Ranking
+
+_NAMES = {
+    "confidence": "Confidence",
+    "gap": "Gap",
+    "idk": "1 − idk probability",
+    "min_confidence": "Least confidence over views",
+    "min_gap": "Least gap over views",
+    "gap_at_min_confidence": "Gap at the least confidence",
+}
+_PARTS = ("Right (share of inputs)", "Wrong (share of inputs)", "Accuracy in the bin", "Overall accuracy")
+
+
+def profile_plots(rankings: Mapping[str, Ranking], folder: str | Path) -> list[Path]:
+    """Write profiles.png, with a panel for each score and zoom, and scores.png, which overlays the scores."""
+    return [
+        style.save(_panels(rankings), Path(folder) / "profiles.png"),
+        style.save(_overlay(rankings), Path(folder) / "scores.png"),
+    ]
+
+
+def _panels(rankings: Mapping[str, Ranking]) -> Figure:
+    # Each panel is a profile, its axis label, and for a zoom its title.
+    panels: list[tuple[Profile, str, str | None]] = []
+    for name, ranking in rankings.items():
+        panels.append((ranking.profile, _NAMES[name], None))
+        if ranking.zoom is not None and ranking.zoom_range is not None:
+            low, high = ranking.zoom_range
+            panels.append((ranking.zoom, _NAMES[ZOOMED_BY[name]], f"Zoom: {name} in ({low:.2g}, {high:.2g}]"))
+    columns = len(panels) if len(panels) <= 4 else 4
+    rows = math.ceil(len(panels) / columns)
+    figure = style.new_figure(max(3.1 * columns, 9.3), 3.0 * rows + 0.4)
+    for number, (profile, label, zoom) in enumerate(panels):
+        axes = figure.add_subplot(rows, columns, number + 1)
+        handles = _draw_profile(axes, profile)
+        if zoom is None:
+            diagonal = axes.plot([0, 1], [0, 1], "--", color="black", linewidth=0.9)
+        else:
+            filled = np.flatnonzero(profile.right + profile.wrong)
+            axes.set_xlim(profile.edges[filled[0]], profile.edges[filled[-1] + 1])
+        title = f"({chr(ord('a') + number)}) {zoom or f'Entropy per input {profile.entropy:.3f}'}"
+        style.dress(axes, label, "" if number % columns else "Accuracy, share of inputs", title)
+    style.legend(figure, [*handles, *diagonal], [*_PARTS, "Calibration"], loc="outside lower center", ncols=5)
+    return figure
+
+
+def _draw_profile(axes: Axes, profile: Profile) -> list[Artist]:
+    left, width = profile.edges[:-1], np.diff(profile.edges)
+    right = axes.bar(left + 0.3 * width, profile.right, 0.4 * width, color=style.BLUE)
+    wrong = axes.bar(left + 0.7 * width, profile.wrong, 0.4 * width, color=style.ORANGE)
+    steps = axes.stairs(profile.accuracy, profile.edges, baseline=None, color=style.RED, linewidth=1.8)
+    overall = axes.axhline(profile.right.sum(), color=style.RED, linestyle=":", linewidth=1.1)
+    axes.set(xlim=(0, 1), ylim=(0, 1.02))
+    return [right[0], wrong[0], steps, overall]
+
+
+def _overlay(rankings: Mapping[str, Ranking]) -> Figure:
+    figure = style.new_figure(10, 4.2)
+    profiles, curves = figure.subplots(1, 2)
+    handles: list[Artist] = []
+    for number, ranking in enumerate(rankings.values()):
+        edges, accuracy = ranking.profile.edges, ranking.profile.accuracy
+        handles += profiles.plot(
+            (edges[:-1] + edges[1:]) / 2, accuracy, marker="o", ms=3, **style.line(number)
+        )
+    profiles.plot([0, 1], [0, 1], "--", color="black", linewidth=0.9)
+    profiles.set(xlim=(0, 1), ylim=(0, 1.02))
+    style.dress(profiles, "Score", "Accuracy in the bin", "(a) Accuracy profile")
+    style.legend(profiles, handles, list(rankings), loc="lower right")
+    draw_risk_coverage(curves, {name: ranking.curve for name, ranking in rankings.items()})
+    curves.set_title("(b) Risk and coverage", fontsize=10, loc="left")
+    return figure

@@ -1,0 +1,82 @@
+"""The reliability diagram and risk-coverage curves."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator, PercentFormatter
+
+from socrates_fast.metrics import Calibration, Report, RiskCoverage
+from socrates_fast.plots import style
+
+_MAX_POINTS = 2000
+
+
+def report_plots(report: Report, folder: str | Path) -> list[Path]:
+    """Write reliability.png, and risk_coverage.png with a curve for each score."""
+    return [
+        reliability_plot(report.calibration, Path(folder) / "reliability.png"),
+        risk_coverage_plot(report.curves, Path(folder) / "risk_coverage.png"),
+    ]
+
+
+def reliability_plot(calibration: Calibration, path: str | Path) -> Path:
+    """Draw each bin's accuracy against its confidence, above the number of rows in it."""
+    return style.save(reliability_figure(calibration), path)
+
+
+def risk_coverage_plot(curves: Mapping[str, RiskCoverage], path: str | Path) -> Path:
+    """Overlay curves, each under its label."""
+    figure = style.new_figure(5.2, 3.8)
+    draw_risk_coverage(figure.subplots(), curves)
+    return style.save(figure, path)
+
+
+def reliability_figure(calibration: Calibration) -> Figure:
+    figure = style.new_figure(4.2, 5.0)
+    above, below = figure.subplots(2, sharex=True, height_ratios=(3.4, 1))
+    filled = calibration.count > 0
+    accuracy, confidence = calibration.accuracy[filled], calibration.confidence[filled]
+    left, width = calibration.edges[:-1][filled], np.diff(calibration.edges)[filled]
+    shape = {"width": width, "align": "edge", "linewidth": min(0.6, 20 / len(filled))}
+
+    bars = above.bar(left, accuracy, color=style.BLUE, edgecolor="white", **shape)
+    gaps = above.bar(
+        left,
+        confidence - accuracy,
+        bottom=accuracy,
+        color=style.ORANGE + "80",
+        edgecolor=style.ORANGE,
+        **shape,
+    )
+    (diagonal,) = above.plot([0, 1], [0, 1], "--", color="black", linewidth=1)
+    above.set(xlim=(0, 1), ylim=(0, 1))
+    style.dress(above, ylabel="Accuracy", title=f"ECE {calibration.ece:.2%}    MCE {calibration.mce:.2%}")
+    labels = ["Accuracy", "Gap to mean confidence", "Perfect calibration"]
+    style.legend(above, [bars, gaps, diagonal], labels, loc="upper left")
+
+    below.bar(left, calibration.count[filled], color=style.GREY, edgecolor="white", **shape)
+    # Most rows of a good model share the last bin, and a linear axis would hide all the others.
+    below.set(yscale="log", ylim=(0.5, 3 * max(calibration.count.max(), 4)))
+    below.yaxis.set_minor_locator(NullLocator())
+    style.dress(below, "Confidence", "Count")
+    return figure
+
+
+def draw_risk_coverage(axes: Axes, curves: Mapping[str, RiskCoverage]) -> None:
+    handles, top = [], 0.0
+    for number, curve in enumerate(curves.values()):
+        shown = np.unique(np.searchsorted(curve.coverage, np.linspace(0, curve.coverage[-1], _MAX_POINTS)))
+        coverage, risk = curve.coverage[shown], curve.risk[shown]
+        # A point's risk holds back to the point before it, which makes the area under the line the AURC.
+        handles += axes.step(np.r_[0, coverage], np.r_[risk[0], risk], where="pre", **style.line(number))
+        # One early error among a handful of rows would otherwise set the scale.
+        top = max(top, risk[coverage >= 0.05].max())
+    axes.set(xlim=(0, 1), ylim=(0, 1.15 * top or 0.01))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    style.dress(axes, "Coverage", "Risk (error among accepted)")
+    labels = [f"{name} (AURC {curve.aurc:.4f})" for name, curve in curves.items()]
+    style.legend(axes, handles, labels, loc="upper left")

@@ -1,0 +1,58 @@
+"""The look that all figures share, and how they are saved."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.legend import Legend
+
+from socrates_fast import storage
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
+GREY = "#555555"
+_COLOURS = (BLUE, ORANGE, GREEN, RED, PURPLE, SKY, "#000000")
+_DASHES = ("-", "--", "-.", ":")
+
+
+def new_figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def colour(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]
+
+
+def line(number: int) -> dict[str, Any]:
+    """The style of the `number`th of several lines. Dashes differ too, because lines may overlap."""
+    return {"color": colour(number), "linestyle": _DASHES[number % len(_DASHES)], "linewidth": 1.5}
+
+
+def dress(axes: Axes, xlabel: str = "", ylabel: str = "", title: str = "") -> None:
+    axes.set_xlabel(xlabel, fontsize=10)
+    axes.set_ylabel(ylabel, fontsize=10)
+    axes.set_title(title, fontsize=10, loc="left")
+    axes.tick_params(labelsize=9)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#E5E5E5", linewidth=0.6)
+    axes.set_axisbelow(True)
+
+
+def legend(owner: Axes | Figure, handles: Sequence[Artist], labels: Sequence[str], **options: Any) -> Legend:
+    """A legend whose labels stay text: `$x$` is not typeset, and `_name` is not hidden."""
+    drawn = owner.legend(handles, ["label"] * len(labels), frameon=False, fontsize=9, **options)
+    for text, label in zip(drawn.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False, usetex=False)
+    return drawn
+
+
+def save(figure: Figure, path: str | Path) -> Path:
+    """Write the figure atomically, in the format that the suffix names: .png, .pdf or .svg."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with storage.atomic(path) as partial:
+        figure.savefig(partial, dpi=200, format=path.suffix[1:] or "png")
+    return path

@@ -1,0 +1,126 @@
+import json
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+import pytest
+import torch
+
+import socrates_fast as sf
+from socrates_fast import selection
+from socrates_fast.cli.threshold import ScoreName
+from socrates_fast.predictions import load_predictions
+from socrates_fast.training.run import Run
+
+
+@pytest.fixture(autouse=True)
+def data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    logits = 6 * torch.randn(2000, 4)
+    labels = torch.multinomial((logits[:, :3] / 2).softmax(1), 1)[:, 0]
+    np.savez("p.npz", logits=logits, labels=labels, idk=True, classes=["a", "b", "[bold]"])
+    return logits, labels
+
+
+@pytest.fixture
+def fit(cli):
+    def fit(*arguments):
+        status, out, err = cli("threshold", *arguments, "--json")
+        assert status == 0, err
+        return json.loads(out, parse_constant=pytest.fail)
+
+    return fit
+
+
+def test_every_score_has_a_flag_value():
+    assert set(ScoreName) == set(get_args(selection.SelectionScore))
+
+
+def test_it_saves_what_the_library_fits(fit, cli, data):
+    flags = ("--risk", 0.1, "--delta", 0.1, "--score", "gap", "--temperature", 2)
+    got = fit("p.npz", *flags, "--out", "new/s.json")
+    expected = sf.Selector.fit(
+        *data, idk=True, risk=0.1, delta=0.1, score="gap", temperature=2, classes=["a", "b", "[bold]"]
+    )
+    assert sf.Selector.load("new/s.json").to_dict() == expected.to_dict()
+    assert got["threshold"] == expected.threshold
+    assert got["risk"] < got["bound"] <= 0.1
+    out = cli("threshold", "p.npz", *flags)[1]
+    assert f"{got['coverage']:.2%}" in out
+    assert "With 90% confidence, at most 10%" in out
+
+
+def test_an_unreachable_target_exits_1_and_keeps_the_old_selector(cli):
+    Path("s.json").write_text("old")
+    status, out, err = cli("threshold", "p.npz", "--risk", 0.001, "--out", "s.json", "--json")
+    assert (status, json.loads(out)["reachable"], Path("s.json").read_text()) == (1, False, "old")
+    assert "about 2995 accepted rows" in err
+
+
+def test_the_rows_that_fit_the_temperature_do_not_certify(fit, data, monkeypatch):
+    seen, real = [], selection.fit_temperature
+    monkeypatch.setattr(selection, "fit_temperature", lambda *a, **k: seen.append(a[0]) or real(*a, **k))
+    got = fit("p.npz", "--risk", 0.1, "--fit-temperature")
+    logits, labels = data
+    rest = ~(logits[:, None] == torch.from_numpy(seen[0])).all(-1).any(1)
+    expected = sf.Selector.fit(logits[rest], labels[rest], idk=True, risk=0.1, temperature=got["temperature"])
+    assert (got["n"], got["threshold"]) == (1500, expected.threshold)
+    assert got["temperature"] == pytest.approx(2, rel=0.2)
+
+
+def test_a_table_of_confidences(fit):
+    pytest.importorskip("duckdb")
+    Path("t.csv").write_text("label,pred,confidence\n0,0,1\n0,0,0.8\n0,1,0.8\n0,1,0.4\n")
+    got = fit("t.csv", "--coverage", 0.5, "--out", "s.json")
+    assert (got["accepted"], got["errors"]) == (3, 1)
+    logits = torch.tensor([[0.8, 0.1, 0.1], [0.4, 0.3, 0.3]]).log()
+    assert sf.Selector.load("s.json")(logits).accept.tolist() == [True, False]
+
+
+def test_view_scores_from_a_file(fit, data):
+    logits = data[0] + torch.randn(3, 2000, 4)
+    np.savez("v.npz", logits=logits, labels=data[1], idk=True)
+    got = fit("v.npz", "--risk", 0.1, "--score", "min_gap", "--out", "s.json")
+    assert sf.Selector.load("s.json")(logits).accept.sum() == got["accepted"]
+
+
+def test_a_run_is_evaluated_on_test_and_thresholded_on_val(fit, cli):
+    assert cli("train", "--epochs", 1, "--out", "run")[0] == 0
+    run = Run.open("run")
+    val = load_predictions("run/val.npz")
+    got = fit("run", "--coverage", 0.5)
+    assert got["n"] == len(val.labels)
+    assert sf.Selector.load("run/selector.json")(val.values).accept.sum() == got["accepted"]
+
+    got = fit("run", "--coverage", 0.5, "--score", "min_gap", "--views", 3)
+    images = torch.cat([images for images, _ in run.batches("val", 64)])
+    logits = sf.view_logits(run.load_model(), images, sf.Views(3, flip=run.config.flip))
+    assert sf.Selector.load("run/selector.json")(logits).accept.sum() == got["accepted"]
+
+    report = json.loads(cli("evaluate", "run", "--views", 3, "--json")[1])
+    stored = json.loads(run.report_path.read_text())
+    assert report["ece"] == pytest.approx(stored["ece"], abs=1e-6)
+    assert report["rankings"]["confidence"]["accuracy"] == stored["accuracy"]
+    assert len(report["rankings"]) == 6
+    assert json.loads(cli("evaluate", "run", "--split", "val", "--json")[1])["n"] == got["n"]
+    assert "--split may be one of" in cli("evaluate", "run", "--split", "../p")[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "--risk or --coverage"),
+        ("--risk 0.1 --coverage 0.5", "--risk or --coverage"),
+        ("--risk 2", "fraction"),
+        ("--risk 0.1 --delta 0", "delta"),
+        ("--risk 0.1 --score idk --no-idk", "idk output"),
+        ("--risk 0.1 --score min_gap", "(views, n, columns)"),
+        ("--risk 0.1 --views 5", "--views goes with"),
+        ("--risk 0.1 --temperature 2 --fit-temperature", "not both"),
+        ("--risk 0.1 --out p.npz", "overwrite the input"),
+    ],
+)
+def test_bad_input_exits_2(cli, arguments, message):
+    status, out, err = cli("threshold", "p.npz", *arguments.split())
+    assert (status, out) == (2, "")
+    assert message in err

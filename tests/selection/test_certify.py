@@ -1,0 +1,108 @@
+import math
+import re
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from bench.certify import DELTA, MODELS, OVERCONFIDENT, simulate
+from socrates_fast.selection import UnreachableTarget
+from socrates_fast.selection.certify import fit_threshold
+
+
+def fit(key, correct=None, *, risk=None, coverage=None, delta=0.05):
+    key = np.asarray(key, dtype=float)
+    correct = np.ones(len(key), bool) if correct is None else np.asarray(correct, dtype=bool)
+    return fit_threshold(key, correct, risk=risk, coverage=coverage, delta=delta)
+
+
+def test_an_overconfident_model_keeps_most_of_the_best_coverage():
+    assert OVERCONFIDENT.truth[2][0] == pytest.approx(0.25, abs=0.01)
+    outcome = simulate(OVERCONFIDENT, 5000, 0.1, fits=300)
+    assert outcome.missed <= DELTA
+    assert outcome.coverage >= 0.85 * OVERCONFIDENT.best_coverage(0.1)
+
+
+@pytest.mark.parametrize("name", ["overconfident, 8 distinct scores", "most confident 3% often wrong"])
+def test_ties_and_confident_errors_break_nothing(name):
+    outcome = simulate(MODELS[name], 5000, 0.1, fits=200)
+    assert outcome.missed <= DELTA
+    assert outcome.reached > 0.5
+
+
+def test_the_worst_case_misses_no_more_than_delta():
+    # Here every threshold is a miss and the bound is tight, so allow the sampling error of the simulation.
+    fits = 1000
+    outcome = simulate(MODELS["useless score, risk just over target"], 500, 0.1, fits)
+    assert 0 < outcome.missed * fits <= stats.binom.isf(0.01, fits, DELTA)
+
+
+def test_a_few_hundred_rows_certify_an_accurate_model():
+    outcome = simulate(MODELS["accurate"], 300, 0.05, fits=200)
+    assert outcome.reached > 0.95
+    assert outcome.coverage > 0.85
+
+
+@pytest.mark.parametrize("rows", [59, 60, 93, 200])
+def test_59_right_rows_are_enough_for_five_percent(rows):
+    threshold, reached = fit(np.arange(rows), risk=0.05)
+    assert (threshold, reached.coverage, reached.risk) == (-math.inf, 1, 0)
+    assert reached.bound <= 0.05
+
+
+@pytest.mark.parametrize("rows", [1, 20, 58])
+def test_fewer_are_unreachable_and_the_message_says_how_many_it_takes(rows):
+    with pytest.raises(UnreachableTarget, match="about 59 accepted rows"):
+        fit(np.arange(rows), risk=0.05)
+
+
+def test_a_poor_model_is_told_from_a_small_sample():
+    with pytest.raises(UnreachableTarget, match="better model"):
+        fit(np.zeros(1000), np.arange(1000) % 4, risk=0.05)
+    with pytest.raises(UnreachableTarget, match="rows in all") as caught:
+        fit(np.zeros(200), np.arange(200) % 40, risk=0.05)
+    suggested = int(re.search(r"about (\d+) rows", str(caught.value))[1])
+    assert fit(np.zeros(2 * suggested), np.arange(2 * suggested) % 40, risk=0.05)[1].coverage == 1
+
+
+def test_the_threshold_is_midway_and_ignores_row_order():
+    key, correct = np.arange(200.0), np.arange(200) >= 100
+    order = np.random.default_rng(0).permutation(200)
+    threshold, reached = fit(key, correct, risk=0.05)
+    assert threshold % 1 == 0.5
+    assert (reached.accepted, reached.errors) == (
+        (key >= threshold).sum(),
+        (~correct[key >= threshold]).sum(),
+    )
+    assert fit(key[order], correct[order], risk=0.05) == (threshold, reached)
+
+
+def test_coverage_is_read_as_a_decimal():
+    assert fit(np.arange(10000), coverage=0.07)[1].accepted == 700
+
+
+def test_keys_that_differ_by_rounding_stay_together():
+    threshold, reached = fit([3, 1 + 2e-7, 1, -1], coverage=0.5)
+    assert (threshold, reached.accepted) == (0, 3)
+
+
+@pytest.mark.parametrize("key", [[math.inf, 3], [3, -math.inf], [math.inf, -math.inf], [math.inf, 1e30]])
+def test_infinite_keys_get_a_finite_threshold(key):
+    threshold, _ = fit(np.repeat(key, 2), coverage=0.5)
+    assert key[0] > threshold > key[1]
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ({}, "exactly one"),
+        ({"risk": 0.1, "coverage": 0.5}, "exactly one"),
+        ({"risk": 5}, "fraction"),
+        ({"risk": math.nan}, "fraction"),
+        ({"coverage": 0}, "fraction"),
+        ({"risk": 0.1, "delta": 0.95}, "delta is 0.95"),
+    ],
+)
+def test_bad_targets_are_refused(target, message):
+    with pytest.raises(ValueError, match=message):
+        fit([1, 2], **target)
