@@ -34,7 +34,18 @@ _EXPORTS = {
         "risk_coverage",
         "scores",
     ],
-    "selection": ["Selector", "UnreachableTarget", "fit_temperature", "vote"],
+    "selection": [
+        "Selector",
+        "UnreachableTarget",
+        "Views",
+        "accuracy_profile",
+        "compare_scores",
+        "fit_temperature",
+        "score_views",
+        "view_logits",
+        "vote",
+        "zoom",
+    ],
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = ["reference", *_HOME]

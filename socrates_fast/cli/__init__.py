@@ -8,6 +8,8 @@ import typer
 
 COMMANDS = (
     "verify",
+    "evaluate",
+    "threshold",
 )
 
 app = typer.Typer(

@@ -1,0 +1,35 @@
+"""`socrates-fast export`: a run as one file that needs nothing from this package."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from socrates_fast.cli.source import Json
+
+
+def export(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    out: Annotated[Path | None, typer.Option(help="By default model.pt2 or model.onnx in the run.")] = None,
+    format: Annotated[
+        Literal["pt2", "onnx"] | None,
+        typer.Option(help="A torch.export program or ONNX; by default as --out ends, else pt2."),
+    ] = None,
+    selector: Annotated[Path | None, typer.Option(help="By default the run's selector.json.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write preprocessing, model and selector as one file that runs without this package."""
+    from socrates_fast.training.deploy import Abstainer, export_model
+    from socrates_fast.training.run import Run
+
+    suffix = f".{format}" if format else out.suffix.lower() if out else ".pt2"
+    out = out or run / f"model{suffix}"
+    if suffix not in (".pt2", ".onnx") or out.suffix.lower() != suffix:
+        raise ValueError(f"--out {out} must end in {suffix if format else '.pt2 or .onnx'}")
+    description = export_model(Abstainer(Run.open(run), selector), out, onnx=suffix == ".onnx")
+    if as_json:
+        print(json.dumps({"path": str(out), **description}))
+    else:
+        shape = ", ".join(map(str, description["input"]))
+        print(f"wrote {out}: float32 images in [0, 1] of shape ({shape}) to (label, confidence, accept)")

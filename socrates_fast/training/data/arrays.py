@@ -1,0 +1,126 @@
+"""Images in NumPy files: .npz data sets, and the .npy files of CIFAR-10-C and CIFAR-100-C."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from socrates_fast.training.data.images import Size
+from socrates_fast.training.data.splits import Source, TensorSplit
+
+_MAX_CLASSES = 100_000
+_KEYS = [("x_{}", "y_{}"), ("{}_x", "{}_y"), ("{}_images", "{}_labels")]
+_UNSPLIT_KEYS = [("images", "labels"), ("x", "y")]
+
+Pair = tuple[np.ndarray, np.ndarray]
+
+
+def load_npz(path: Path, size: Size | None) -> Source:
+    pairs, names = _read_npz(path)
+    if "train" not in pairs:
+        raise ValueError(f"{path} has no training set: it needs x_train and y_train")
+    with _naming(path):
+        classes = _classes(pairs["train"][1], names)
+        return Source(classes, **{name: _split(*pair, classes, size, name) for name, pair in pairs.items()})
+
+
+def npz_test_set(path: Path, classes: list[str], size: Size) -> TensorSplit:
+    """The test set of an .npz file, or its only set."""
+    pairs, names = _read_npz(path)
+    with _naming(path):
+        images, labels = pairs.get("test") or next(iter(pairs.values()))
+        if names is not None and [str(name) for name in names] != classes:
+            raise ValueError("its classes are not those of the training set")
+        return _split(images, labels, classes, size, "test")
+
+
+def corrupted_test_set(path: Path, classes: list[str], size: Size) -> TensorSplit:
+    """One corruption at all its severities, labelled by the labels.npy beside it and mapped, not read."""
+    with _naming(path):
+        return _split(
+            np.load(path, mmap_mode="c"), np.load(path.with_name("labels.npy")), classes, size, "test"
+        )
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"cannot use {path}: {error}") from error
+
+
+def _read_npz(path: Path) -> tuple[dict[str, Pair], np.ndarray | None]:
+    with _naming(path):
+        if not zipfile.is_zipfile(path):
+            raise ValueError("it is not an .npz file, or it is cut short")
+        with np.load(path) as file:
+            stored = {key.lower(): key for key in file}
+            wanted = [(s, x.format(s), y.format(s)) for s in ("train", "val", "test") for x, y in _KEYS]
+            pairs = {}
+            for name, x, y in wanted + [("train", *keys) for keys in _UNSPLIT_KEYS]:
+                if x in stored and name not in pairs:
+                    if y not in stored:
+                        raise ValueError(f"it has {x} but no {y}")
+                    pairs[name] = file[stored[x]], file[stored[y]]
+            if not pairs:
+                raise ValueError(f"it needs x_train and y_train, or images and labels, and has {list(file)}")
+            return pairs, file[stored["classes"]].ravel() if "classes" in stored else None
+
+
+def _classes(labels: np.ndarray, names: np.ndarray | None) -> list[str]:
+    if names is not None:
+        classes = names.astype(str).tolist()
+    elif labels.dtype.kind in "US":
+        classes = np.unique(labels.astype(str)).tolist()
+    elif not labels.max(initial=0) < _MAX_CLASSES:
+        raise ValueError(f"label {labels.max()} is not a class number below {_MAX_CLASSES:,}")
+    else:
+        classes = [str(number) for number in range(int(labels.max(initial=0)) + 1)]
+    if len(set(classes)) < max(len(classes), 2):
+        raise ValueError(f"it needs at least two classes, with different names, and has {classes[:10]}")
+    return classes
+
+
+def _split(
+    images: np.ndarray, labels: np.ndarray, classes: list[str], size: Size | None, name: str
+) -> TensorSplit:
+    pixels = _pixels(images, name)
+    if labels.shape not in ((len(pixels),), (len(pixels), 1)):
+        raise ValueError(f"{len(pixels)} {name} images need one label each, not an array of {labels.shape}")
+    named = labels.dtype.kind in "US"
+    number = {key: n for n, key in enumerate(classes if named else range(len(classes)))}
+    values = (labels.astype(str) if named else labels).ravel().tolist()
+    for row, value in enumerate(values):
+        if value not in number:
+            raise ValueError(f"{name} label {value!r} in row {row} is none of the {len(classes)} classes")
+    return TensorSplit.of(pixels, [number[value] for value in values], size)
+
+
+def _pixels(images: np.ndarray, name: str) -> np.ndarray:
+    """As (n, height, width, 1 or 3): uint8, or float32 in [0, 1]."""
+    shape = images.shape
+    if images.ndim == 3:
+        images = images[..., None]
+    elif images.ndim == 4 and shape[3] not in (1, 3, 4):
+        images = images.transpose(0, 2, 3, 1)
+    if images.ndim != 4 or images.shape[3] not in (1, 3, 4) or not images.size:
+        raise ValueError(f"{name} images have shape {shape}, not (n, height, width) with 1, 3 or 4 channels")
+    if images.dtype.kind not in "biuf":
+        raise ValueError(f"{name} images are {images.dtype}, not numbers")
+    top = 255 if images.dtype.kind in "iu" else 1
+    if images.dtype != np.uint8:
+        if not 0 <= images.min() <= images.max() <= top:
+            raise ValueError(
+                f"{name} images of {images.dtype} run from {images.min()} to {images.max()}; "
+                "give integers in [0, 255] or floats in [0, 1]"
+            )
+        images = images.astype(np.uint8 if top == 255 else np.float32)
+    if images.shape[3] == 4:
+        opacity = images[..., 3:] / np.float32(top)
+        on_white = images[..., :3] * opacity + top * (1 - opacity)
+        images = on_white.round().astype(np.uint8) if top == 255 else on_white
+    return images

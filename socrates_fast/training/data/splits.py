@@ -1,0 +1,164 @@
+"""Labelled images, held in a tensor or streamed from files, behind one interface."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from socrates_fast.training.data.images import Size, read_images
+
+_LARGEST_RESIDENT_IMAGE = 64 * 64
+_LARGEST_RESIDENT_SPLIT = 2**31
+
+
+class Batch(NamedTuple):
+    pixels: Tensor
+    """(n, height, width, channels), as stored: `Split.images` turns them into a model's input."""
+    index: Tensor
+    """The rows of the split."""
+
+
+@dataclass(frozen=True)
+class Split(ABC):
+    labels: Tensor
+    shape: tuple[int, int, int]
+    """Channels, height and width of the images that a model gets."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @abstractmethod
+    def take(self, rows: Tensor) -> Self:
+        """The split of these rows only."""
+
+    @abstractmethod
+    def batches(self, rows: Sequence[Tensor], device: torch.device, workers: int = 0) -> Iterator[Batch]:
+        """A batch on `device` for each tensor of rows."""
+
+    @abstractmethod
+    def checksum(self) -> int:
+        """A number that changes when the images or labels do."""
+
+    def settle(self, device: torch.device) -> "Split":
+        """The same split, kept on `device` if it is small enough."""
+        return self
+
+    def images(self, pixels: Tensor) -> Tensor:
+        """Stored pixels as float images in [0, 1], of this split's shape."""
+        images = (pixels / 255 if pixels.dtype == torch.uint8 else pixels).permute(0, 3, 1, 2)
+        if images.shape[2:] != self.shape[1:]:
+            images = F.interpolate(images, self.shape[1:], mode="bilinear", antialias=True)
+        return images
+
+    def in_order(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Float images and their labels on the CPU, from the first row to the last."""
+        for pixels, index in self.batches(torch.arange(len(self)).split(batch_size), torch.device("cpu")):
+            yield self.images(pixels), self.labels[index]
+
+
+@dataclass(frozen=True)
+class TensorSplit(Split):
+    pixels: Tensor
+
+    @classmethod
+    def of(cls, pixels: np.ndarray, labels: Sequence[int] | np.ndarray, size: Size | None) -> Self:
+        """From (n, height, width, channels) pixels: uint8, or float32 in [0, 1]."""
+        height, width = size or pixels.shape[1:3]
+        shape = (pixels.shape[3], height, width)
+        return cls(torch.from_numpy(np.array(labels, np.int64)), shape, torch.from_numpy(pixels).contiguous())
+
+    def take(self, rows: Tensor) -> Self:
+        return replace(self, labels=self.labels[rows], pixels=self.pixels[rows])
+
+    def settle(self, device: torch.device) -> Split:
+        if self.pixels.nbytes > _LARGEST_RESIDENT_SPLIT:
+            return self
+        return replace(self, pixels=self.pixels.to(device))
+
+    def batches(self, rows: Sequence[Tensor], device: torch.device, workers: int = 0) -> Iterator[Batch]:
+        # One copy to the device for the whole pass, so that no step waits for one.
+        for index in torch.cat(list(rows)).to(self.pixels.device).split([len(part) for part in rows]):
+            yield _send(self.pixels.index_select(0, index), index, device)
+
+    def checksum(self) -> int:
+        return zlib.crc32(self.pixels.cpu().numpy().data, zlib.crc32(self.labels.numpy().data))
+
+
+@dataclass(frozen=True)
+class FileSplit(Split, Dataset):
+    paths: list[Path]
+
+    def __getitem__(self, rows: Tensor) -> Tensor | ValueError:
+        try:
+            return self._read(rows.tolist())
+        except ValueError as error:
+            # Raised in a worker, it would come back wrapped in a traceback.
+            return error
+
+    def _read(self, rows: Sequence[int]) -> Tensor:
+        return read_images([self.paths[row] for row in rows], self.shape[1:], self.shape[0])
+
+    def take(self, rows: Tensor) -> Self:
+        return replace(self, labels=self.labels[rows], paths=[self.paths[row] for row in rows.tolist()])
+
+    def settle(self, device: torch.device) -> Split:
+        channels, height, width = self.shape
+        area = height * width
+        if area > _LARGEST_RESIDENT_IMAGE or len(self) * area * channels > _LARGEST_RESIDENT_SPLIT:
+            return self
+        return TensorSplit(self.labels, self.shape, self._read(range(len(self))).to(device))
+
+    def batches(self, rows: Sequence[Tensor], device: torch.device, workers: int = 0) -> Iterator[Batch]:
+        # Its own generator keeps the loader from drawing on the random numbers of dropout.
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=rows,
+            num_workers=workers,
+            pin_memory=device.type == "cuda",
+            generator=torch.Generator(),
+        )
+        for pixels, index in zip(loader, rows, strict=True):
+            if isinstance(pixels, ValueError):
+                raise pixels
+            yield _send(pixels, index, device)
+
+    def checksum(self) -> int:
+        names = "/".join(path.name for path in self.paths).encode(errors="surrogateescape")
+        return zlib.crc32(names, zlib.crc32(self.labels.numpy().data))
+
+
+def _send(pixels: Tensor, index: Tensor, device: torch.device) -> Batch:
+    overlap = device.type == "cuda"
+    return Batch(pixels.to(device, non_blocking=overlap), index.to(device, non_blocking=overlap))
+
+
+class Source(NamedTuple):
+    """What a data set holds. The splits that it lacks are held out of `train`."""
+
+    classes: list[str]
+    train: Split
+    val: Split | None = None
+    test: Split | None = None
+
+
+def hold_out(split: Split, fraction: float) -> tuple[Split, Split | None]:
+    """The rest, and that share of each class: the same rows for every seed, and never all of a class."""
+    # NumPy promises that RandomState's streams never change, so an old run finds the same rows.
+    order = torch.from_numpy(np.random.RandomState(0).permutation(len(split)))
+    order = order[split.labels[order].argsort(stable=True)]
+    held = torch.zeros(len(split), dtype=torch.bool)
+    for rows in order.split(split.labels.bincount().tolist()):
+        if fraction and len(rows) > 1:
+            held[rows[: min(max(round(fraction * len(rows)), 1), len(rows) - 1)]] = True
+    if not held.any():
+        return split, None
+    return split.take((~held).nonzero()[:, 0]), split.take(held.nonzero()[:, 0])

@@ -1,0 +1,87 @@
+"""Finding runs, and grouping those that differ only by seed."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from socrates_fast.training.run import Run
+
+_NAMES = {
+    "ce": "cross-entropy",
+    "sat": "SAT",
+    "ccl-sc": "CCL-SC",
+    "gamblers": "Gamblers",
+    "socrates": "Socrates",
+}
+# The settings that only some losses read.
+_READERS = {
+    "variant": {"socrates"},
+    "gamma": {"socrates", "focal"},
+    "target_momentum": {"socrates", "sat"},
+    "reward": {"gamblers"},
+    **{
+        name: {"ccl-sc"}
+        for name in ("queue_size", "contrast_weight", "contrast_temperature", "encoder_momentum")
+    },
+}
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs that differ only by seed. If `scaled`, each is judged at a temperature fitted on its validation set."""
+
+    label: str
+    runs: list[Run]
+    scaled: bool = False
+
+
+def find_runs(paths: Sequence[Path]) -> list[Run]:
+    """The runs at `paths`, or directly under them, each once."""
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        below = [] if (path / "config.json").exists() else sorted(path.glob("*/config.json"))
+        folders |= {folder.resolve(): folder for folder in [file.parent for file in below] or [path]}
+    runs = [Run.open(folder) for folder in folders.values()]
+    for run in runs:
+        run.require_finished()
+    return runs
+
+
+def group_runs(runs: Sequence[Run]) -> list[Group]:
+    """A group for each method, labelled also by the settings that tell it from another."""
+    values = defaultdict(set)
+    for run in runs:
+        for name, value in _settings(run).items():
+            values[name].add(value)
+    groups = defaultdict(list)
+    for run in runs:
+        config = run.config
+        notes = [config.variant] if config.loss == "socrates" else []
+        warmups = {other.config.warmup_epochs for other in runs if other.config.loss == config.loss}
+        # Socrates is end to end unless it says otherwise; the others have a warm-up by default.
+        if config.warmup_epochs if config.loss == "socrates" else len(warmups) > 1:
+            notes.append(f"warm-up {config.warmup_epochs}")
+        notes += [f"{name}={value}" for name, value in _settings(run).items() if len(values[name]) > 1]
+        groups[_NAMES.get(config.loss, config.loss) + (f" ({', '.join(notes)})" if notes else "")].append(run)
+
+    result = []
+    for label, members in groups.items():
+        if len({run.config.seed for run in members}) < len(members):
+            warnings.warn(f"some runs of {label} share a seed, so its deviations are too small", stacklevel=2)
+        result.append(Group(label, members))
+        if members[0].config.loss == "ce" and all("val" in run.splits for run in members):
+            result.append(Group(f"{label} + temperature scaling", members, scaled=True))
+    return result
+
+
+def _settings(run: Run) -> dict[str, Any]:
+    config = run.config
+    settings = config.fixed() | {"epochs": config.epochs, "training rows": run.splits["train"]["rows"]}
+    for name in ("seed", "loss", "variant", "warmup_epochs", "recipe", "bins"):
+        del settings[name]
+    return {
+        name: value for name, value in settings.items() if config.loss in _READERS.get(name, {config.loss})
+    }

@@ -1,0 +1,75 @@
+"""A training method: a model, its loss, and whatever state the loss keeps."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from socrates_fast.losses import FocalLoss, GamblersLoss, SATLoss, SocratesLoss
+from socrates_fast.metrics import Meter
+from socrates_fast.training.cclsc import Contrast
+from socrates_fast.training.config import Config
+from socrates_fast.training.models import Classifier
+
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def build_criterion(config: Config, samples: int) -> Any:
+    backend, warmup, momentum = config.backend, config.warmup_epochs, config.target_momentum
+    match config.loss:
+        case "socrates":
+            return SocratesLoss(
+                samples,
+                gamma=config.gamma,
+                momentum=momentum,
+                variant=config.variant,
+                warmup_epochs=warmup,
+                backend=backend,
+            )
+        case "sat":
+            return SATLoss(samples, momentum=momentum, warmup_epochs=warmup, backend=backend)
+        case "gamblers":
+            return GamblersLoss(reward=config.reward, warmup_epochs=warmup, backend=backend)
+        case "focal":
+            return FocalLoss(gamma=config.gamma, backend=backend)
+        case "ce" | "ccl-sc":
+            return FocalLoss(gamma=0.0, backend=backend)
+
+
+class Method(nn.Module):
+    """From a batch of training images to its loss."""
+
+    def __init__(self, config: Config, model: Classifier, samples: int, full_batch: int) -> None:
+        super().__init__()
+        self.config, self.model, self.full_batch = config, model, full_batch
+        self.criterion = build_criterion(config, samples)
+        self.contrast = None
+        if config.loss == "ccl-sc":
+            self.contrast = Contrast(
+                model, config.queue_size, config.contrast_temperature, config.encoder_momentum
+            )
+        self.compiled = torch.compile(model.features_and_logits, dynamic=False) if config.compile else None
+        self.warming_up = config.warmup_epochs > 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.criterion.set_epoch(epoch)
+        self.warming_up = epoch < self.config.warmup_epochs
+        if self.contrast is not None and epoch == self.config.warmup_epochs:
+            self.contrast.encoder.load_state_dict(self.model.state_dict())
+
+    def forward(self, images: Tensor, labels: Tensor, index: Tensor, meter: Meter | None = None) -> Tensor:
+        # An epoch's one short batch is not worth a second compilation.
+        compiled = self.compiled if len(images) == self.full_batch else None
+        with self._autocast(images):
+            features, logits = (compiled or self.model.features_and_logits)(images)
+        loss = self.criterion(logits, labels, index, meter=meter)
+        if self.contrast is not None and not self.warming_up:
+            loss = loss + self.config.contrast_weight * self.contrast(features, logits, labels)
+            with self._autocast(images):
+                self.contrast.observe(self.model, images, labels)
+        return loss
+
+    def _autocast(self, images: Tensor) -> torch.autocast:
+        dtype = _DTYPES[self.config.precision]
+        # CUDA graphs cannot be captured with autocast's cache of weights.
+        return torch.autocast(images.device.type, dtype, enabled=dtype is not None, cache_enabled=False)

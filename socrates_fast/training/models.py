@@ -1,0 +1,137 @@
+"""The networks. Each is normalisation, a body that gives features, and a linear head."""
+
+import difflib
+import sys
+from contextlib import redirect_stdout
+
+import torch
+from torch import Tensor, nn
+
+from socrates_fast.losses import add_idk_output
+from socrates_fast.training.config import Config
+from socrates_fast.training.data.splits import Split
+
+_VGG16_BLOCKS = [(64, 2, 0.3), (128, 2, 0.4), (256, 3, 0.4), (512, 3, 0.4), (512, 3, 0.4)]
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Classifier(nn.Module):
+    """Float images in [0, 1], (n, channels, height, width), to logits."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, body: nn.Module, head: nn.Linear, channels: int) -> None:
+        super().__init__()
+        # Where the body wants three channels, these broadcast a grey image to them.
+        self.register_buffer("mean", torch.zeros(channels, 1, 1))
+        self.register_buffer("std", torch.ones(channels, 1, 1))
+        self.body, self.head = body, head
+
+    def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.body((images - self.mean) / self.std)
+        return features, self.head(features)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.features_and_logits(images)[1]
+
+    def fit_normalization(self, how: str, train: Split) -> None:
+        if how == "data":
+            count = max(64, 2**22 // (train.shape[1] * train.shape[2]))
+            sample = train.take(torch.arange(0, len(train), -(-len(train) // count)))
+            std, mean = torch.std_mean(next(sample.in_order(count))[0].double(), (0, 2, 3))
+        else:
+            mean, std = torch.tensor(_IMAGENET if how == "imagenet" else [[0.5] * 3] * 2)[:, : len(self.mean)]
+        self.mean.copy_(mean.view(-1, 1, 1))
+        self.std.copy_(std.view(-1, 1, 1).clamp(min=1 / 255))
+
+
+def build_model(
+    config: Config, shape: tuple[int, int, int], classes: int, *, fetch: bool = True
+) -> Classifier:
+    """The model that `config` names. With `fetch=False` no pretrained weights are loaded into it."""
+    own = {"small-cnn": _small_cnn, "vgg16": _vgg16}.get(config.model)
+    if own and config.pretrained:
+        raise ValueError(f"{config.model} has no pretrained weights; try resnet34 or torchvision:vgg16")
+    if own:
+        model = own(shape[0], classes + config.idk)
+    else:
+        body, head = _torchvision(config.model.removeprefix("torchvision:"), config.pretrained, fetch)
+        if config.model == "resnet34" and not config.pretrained and max(shape[1:]) <= 64:
+            body.conv1, body.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
+        if not config.pretrained or head.out_features != classes:
+            head = nn.Linear(head.in_features, classes + config.idk)
+        elif config.idk:
+            head = add_idk_output(head)
+        model = Classifier(body, head, 3)
+    try:
+        with torch.no_grad():
+            model.eval()(torch.zeros(1, *shape))
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(
+            f"{config.model} cannot take {shape[1]}×{shape[2]} images; try --image-size 224 ({error})"
+        ) from error
+    return model.train()
+
+
+def _small_cnn(channels: int, outputs: int) -> Classifier:
+    layers: list[nn.Module] = []
+    previous = channels
+    for width, pool in [(16, True), (32, True), (64, False), (64, False)]:
+        layers.append(nn.Conv2d(previous, width, 3, padding=1, bias=False))
+        # Pooling first leaves the other two a quarter of the work.
+        layers += [nn.MaxPool2d(2, ceil_mode=True)] * pool + [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+        previous = width
+    body = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    return Classifier(body, nn.Linear(previous, outputs), channels)
+
+
+def _vgg16(channels: int, outputs: int) -> Classifier:
+    """The VGG-16 of the selective classification papers, with their initial weights."""
+    layers: list[nn.Module] = []
+    previous = channels
+    for width, depth, dropout in _VGG16_BLOCKS:
+        for remaining in reversed(range(depth)):
+            layers += [nn.Conv2d(previous, width, 3, padding=1), nn.ReLU(inplace=True), nn.BatchNorm2d(width)]
+            layers.append(nn.Dropout2d(dropout) if remaining else nn.MaxPool2d(2, ceil_mode=True))
+            previous = width
+    # At 32 pixels there is one position left to average.
+    layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.5)]
+    layers += [nn.Linear(512, 512), nn.ReLU(inplace=True), nn.BatchNorm1d(512), nn.Dropout(0.5)]
+    model = Classifier(nn.Sequential(*layers), nn.Linear(512, outputs), channels)
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+        elif isinstance(layer, nn.Linear):
+            nn.init.normal_(layer.weight, std=0.01)
+        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+            nn.init.zeros_(layer.bias)
+    return model
+
+
+def _torchvision(name: str, pretrained: bool, fetch: bool) -> tuple[nn.Module, nn.Linear]:
+    """A torchvision classifier without its last linear layer, and that layer."""
+    from torchvision import models
+
+    names = models.list_models(models)
+    name = name.lower().replace("-", "_")
+    if name not in names:
+        close = difflib.get_close_matches(name, ["small-cnn", *names])
+        hint = f"did you mean {' or '.join(close)}?" if close else "try small-cnn, vgg16 or resnet34"
+        raise ValueError(f"there is no model called {name!r}; {hint}")
+    auxiliary = {"googlenet": ["aux1", "aux2"], "inception_v3": ["AuxLogits"]}.get(name, [])
+    options = {"transform_input": pretrained, "init_weights": not pretrained} if auxiliary else {}
+    try:
+        with redirect_stdout(sys.stderr):
+            net = models.get_model(name, weights="DEFAULT" if pretrained and fetch else None, **options)
+    except (OSError, RuntimeError) as error:
+        raise OSError(f"cannot download the pretrained weights of {name}: {error}") from error
+    for part in auxiliary:
+        net.aux_logits = False
+        setattr(net, part, None)
+    if name.startswith("squeezenet"):
+        # Its head is a convolution before the pooling.
+        net.classifier = nn.Sequential(nn.Dropout(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1))
+    path, head = [(path, part) for path, part in net.named_modules() if isinstance(part, nn.Linear)][-1]
+    net.set_submodule(path, nn.Identity())
+    return net, head

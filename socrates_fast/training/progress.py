@@ -1,0 +1,56 @@
+"""What a run shows on stderr: a line for each epoch and, on a terminal, a bar."""
+
+import time
+from typing import Any, Self
+
+import rich.progress
+from rich.console import Console
+
+from socrates_fast.training.run import Run
+from socrates_fast.training.world import World
+
+
+class Progress:
+    def __init__(self, run: Run, steps_per_epoch: int, epochs_done: int, backend: str, world: World) -> None:
+        config = run.config
+        self.epochs = config.epochs
+        self.console = Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=world.rank > 0)
+        self.bar = rich.progress.Progress(
+            console=self.console, transient=True, disable=not self.console.is_terminal
+        )
+        self.task = self.bar.add_task(
+            "training", total=config.epochs * steps_per_epoch, completed=epochs_done * steps_per_epoch
+        )
+        sizes = ", ".join(f"{split['rows']:,} {name}" for name, split in run.splits.items())
+        where = f"{world.size} × {world.device.type}" if world.size > 1 else world.device
+        self._say(
+            f"{config.loss}, {config.model}, {len(run.classes)} classes of {run.shape[1]}×{run.shape[2]} images: {sizes}"
+        )
+        self._say(f"training on {where} with the {backend} backend into {run.folder}")
+        if epochs_done:
+            self._say(f"resuming after epoch {epochs_done}")
+        self.started = time.perf_counter()
+
+    def __enter__(self) -> Self:
+        if not self.bar.disable:
+            self.bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self.bar.disable:
+            self.bar.stop()
+
+    def step(self) -> None:
+        self.bar.advance(self.task)
+
+    def epoch(self, line: dict[str, Any], watched: str) -> None:
+        began, self.started = self.started, time.perf_counter()
+        train, held_out = line["train"], line[watched]
+        self._say(
+            f"epoch {line['epoch']:>{len(str(self.epochs))}}/{self.epochs}  "
+            f"loss {train['loss']:.4f}  accuracy {train['accuracy']:7.2%}  "
+            f"{watched} {held_out['accuracy']:7.2%}  ECE {held_out['ece']:.4f}  {self.started - began:.2f} s"
+        )
+
+    def _say(self, text: str) -> None:
+        self.console.print(text, soft_wrap=True)

@@ -1,0 +1,127 @@
+"""Named sets of settings. A flag overrides its recipe, which overrides the defaults of the data."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from socrates_fast.training.config import NAMED_DATA, Config, flag
+
+_MANY_CLASSES = {"flip": True, "queue_size": 3000, "contrast_temperature": 0.1}
+_BY_DATA: dict[str, dict[str, Any]] = {
+    "digits": {"val_fraction": 0.2, "batch_size": 64, "shift": 0},
+    "cifar10": {"flip": True},
+    "cifar100": _MANY_CLASSES,
+    "food101": _MANY_CLASSES,
+    "fashion-mnist": {"flip": True},
+}
+
+_GAP = {
+    "data": "cifar100",
+    "loss": "ce",
+    "batch_size": 100,
+    "nesterov": True,
+    "schedule": "step",
+    "shift": 4,
+    "flip": True,
+    "val_fraction": 0.2,
+    "bins": 10,
+}
+RECIPES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "socrates-paper": {
+        "data": "cifar10",
+        "model": "vgg16",
+        "epochs": 300,
+        "batch_size": 128,
+        "lr": 0.1,
+        "momentum": 0.9,
+        "weight_decay": 5e-4,
+        "schedule": "step",
+        "lr_decay": 0.5,
+        "lr_step": 25,
+        "shift": 4,
+        "flip": True,
+        "val_fraction": 0.0,
+        "bins": 10,
+    },
+    "gap-vgg16": {
+        **_GAP,
+        "model": "vgg16",
+        "normalize": "symmetric",
+        "epochs": 300,
+        "lr": 0.002,
+        "momentum": 0.975,
+        "weight_decay": 4e-3,
+        "lr_decay": 0.65,
+        "lr_step": 20,
+    },
+    "gap-efficientnet": {
+        **_GAP,
+        "model": "efficientnet_b0",
+        "pretrained": True,
+        "normalize": "data",
+        "image_size": 224,
+        "rotate": 2.0,
+        "shear": 2.0,
+        "epochs": 200,
+        "lr": 0.01,
+        "momentum": 0.9,
+        "weight_decay": 1e-3,
+        "lr_decay": 0.975,
+        "lr_step": 1,
+    },
+}
+
+# Over the paper's 300 epochs these give its warm-ups of 150 and 100.
+_WARMUP_DIVISOR = {"sat": 2, "ccl-sc": 2, "gamblers": 3}
+
+
+def configure(**given: Any) -> Config:
+    """The settings of a new run, from those `given` and their recipe."""
+    given = _with_full_paths(given)
+    name = Config(recipe=given.get("recipe", "default")).recipe
+    data = (RECIPES[name] | given).get("data", Config.data)
+    settings = _BY_DATA.get(data, {}) | RECIPES[name]
+    if (name, data) == ("socrates-paper", "svhn"):
+        settings |= {"flip": False, "rotate": 15.0}
+    if given.get("pretrained"):
+        settings = {"normalize": "imagenet", "lr": 0.01} | settings
+    if "lr_decay" in given or "lr_step" in given:
+        settings["schedule"] = "step"
+    settings["data_dir"] = str(Path(Config.data_dir).absolute())
+    config = Config(**settings | given)
+    if "warmup_epochs" not in given and config.loss in _WARMUP_DIVISOR:
+        config = replace(config, warmup_epochs=config.epochs // _WARMUP_DIVISOR[config.loss])
+    return config
+
+
+def reconfigure(stored: Config, **given: Any) -> Config:
+    """The settings of a resumed run. Those `given` must agree with what it has trained on so far."""
+    for name, value in stored.fixed().items():
+        if given.get(name, value) != value:
+            raise ValueError(
+                f"this run has {flag(name)} {value} and cannot go on with {given[name]}; "
+                "drop the flag, or start a new run in another folder"
+            )
+    return replace(stored, **_with_full_paths(given))
+
+
+def _with_full_paths(given: dict[str, Any]) -> dict[str, Any]:
+    """A run must find its data again from any working directory."""
+
+    def full(path: str | Path) -> str:
+        return str(Path(path).expanduser().absolute())
+
+    given = dict(given)
+    if "data" in given:
+        typed = str(given["data"])
+        names = {name.replace("-", ""): name for name in NAMED_DATA}
+        name = names.get(typed.lower().replace("-", "").replace("_", ""))
+        # `CIFAR-10` is the named set unless a folder is called so; `cifar10` always is, and `./cifar10` never.
+        named = name is not None and (name == typed or not Path(typed).exists())
+        given["data"] = name if named else full(typed)
+    if "data_dir" in given:
+        given["data_dir"] = full(given["data_dir"])
+    if "extra_test" in given:
+        given["extra_test"] = tuple(map(full, given["extra_test"]))
+    return given

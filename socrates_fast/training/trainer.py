@@ -1,0 +1,143 @@
+"""The state of a run on its device, and the steps that move it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from socrates_fast.metrics import Meter
+from socrates_fast.training.augment import Augmenter
+from socrates_fast.training.checkpoint import Checkpoint
+from socrates_fast.training.config import Config
+from socrates_fast.training.data.splits import Split
+from socrates_fast.training.graph import Replayed
+from socrates_fast.training.methods import Method
+from socrates_fast.training.models import Classifier
+from socrates_fast.training.world import World
+
+Figures = dict[str, float | None]
+
+
+class Diverged(ValueError):
+    """The loss or the model's outputs are no longer finite."""
+
+
+class Trainer:
+    def __init__(self, config: Config, model: Classifier, train: Split, world: World) -> None:
+        device = world.device
+        if config.cuda_graph and (device.type != "cuda" or world.size > 1 or config.backend == "reference"):
+            raise ValueError("--cuda-graph needs one process on a CUDA device, and the triton backend")
+        self.config, self.model, self.world = config, model, world
+        self.train, self.labels = train.settle(device), train.labels.to(device)
+        self.augment = Augmenter(config, len(train), train.shape[1:], device)
+        batches = world.training_batches(torch.arange(len(train)), config.batch_size)
+        self.steps_per_epoch, full_batch = len(batches), len(batches[0])
+
+        if config.channels_last:
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.method = Method(config, model, len(train), full_batch).to(device)
+        self.forward = DistributedDataParallel(self.method) if world.size > 1 else self.method
+        self.optimizer = torch.optim.SGD(
+            model.parameters(),
+            config.lr,
+            config.momentum,
+            weight_decay=config.weight_decay,
+            nesterov=config.nesterov,
+            fused=device.type in ("cpu", "cuda"),
+        )
+        # SGD would make these in its first step. Made here, they can be loaded into and keep their layout.
+        self.velocity = {name: torch.zeros_like(weight) for name, weight in model.named_parameters()}
+        for name, weight in model.named_parameters():
+            self.optimizer.state[weight]["momentum_buffer"] = self.velocity[name]
+        self.scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
+        self.meter = Meter(idk=config.idk, bins=config.bins, backend=config.backend)
+        self.loss_sum = torch.zeros((), device=device)
+        self.replayed = Replayed(self.step, full_batch) if config.cuda_graph else None
+
+    def step(self, pixels: Tensor, index: Tensor) -> None:
+        """Train on one batch. Nothing here waits for the device."""
+        images = self.augment(self.train.images(pixels), index)
+        loss = self.forward(images, self.labels.index_select(0, index), index, self.meter)
+        self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        self.loss_sum.add_(loss.detach(), alpha=len(index))
+
+    def start_epoch(self, epoch: int) -> list[Tensor]:
+        """Set up an epoch, counted from 0, and give this rank's rows for each of its steps."""
+        # All chance follows from the seed, the epoch and the rank, so a resumed run meets the same.
+        shared, *own = np.random.SeedSequence([self.config.seed, epoch]).generate_state(1 + self.world.size)
+        torch.manual_seed(int(own[self.world.rank]))
+        generator = torch.Generator().manual_seed(int(shared))
+        self.augment.draw(generator)
+
+        rate = self.optimizer.param_groups[0]["lr"] = self.config.learning_rate(epoch)
+        self.method.train()
+        self.method.set_epoch(epoch)
+        if self.replayed is not None:
+            self.replayed.assume((rate, self.method.warming_up))
+        self.meter.reset()
+        self.loss_sum.zero_()
+        order = torch.randperm(len(self.train), generator=generator)
+        return self.world.training_batches(order, self.config.batch_size)
+
+    def train_epoch(self, epoch: int, on_step: Callable[[], None] = lambda: None) -> Figures:
+        step = self.replayed or self.step
+        for pixels, index in self.train.batches(
+            self.start_epoch(epoch), self.world.device, self.config.workers
+        ):
+            step(pixels, index)
+            on_step()
+        self.method.criterion.sync()
+        self.world.share_buffers(self.model)
+        self.meter.sync()
+        loss = self.world.sum(self.loss_sum).item() / len(self.train)
+        if not math.isfinite(loss):
+            raise Diverged(f"the training loss is {loss}")
+        return _figures(loss, self.meter)
+
+    @torch.no_grad()
+    def predict(self, split: Split) -> Tensor:
+        """The float32 logits of every row, on every rank. Each row goes through the model once."""
+        self.method.eval()
+        device, pixels_at_once = self.world.device, 2**17 if self.world.device.type == "cpu" else 2**20
+        size = max(self.config.batch_size // self.world.size, pixels_at_once // math.prod(split.shape[1:]))
+        rows = torch.arange(len(split))[self.world.rank :: self.world.size]
+        logits = torch.zeros(len(split), self.model.head.out_features, device=device)
+        if len(rows):
+            for pixels, index in split.batches(rows.split(size), device, self.config.workers):
+                logits.index_copy_(0, index, self.model(split.images(pixels)))
+        if not self.world.sum(logits).isfinite().all():
+            raise Diverged("the model's outputs are not finite")
+        return logits
+
+    @torch.no_grad()
+    def validate(self, split: Split) -> Figures:
+        meter = Meter(idk=self.config.idk, bins=self.config.bins, backend=self.config.backend)
+        loss = self.method.criterion(
+            self.predict(split), split.labels.to(self.world.device), meter=meter
+        ).item()
+        if not math.isfinite(loss):
+            raise Diverged(f"the held-out loss is {loss}")
+        return _figures(loss, meter)
+
+    def checkpoint(self, record: dict[str, Any]) -> Checkpoint:
+        tensors = {f"method.{name}": tensor for name, tensor in self.method.state_dict().items()}
+        tensors |= {f"momentum.{name}": tensor for name, tensor in self.velocity.items()}
+        return Checkpoint(tensors, record | {"scaler": self.scaler.state_dict()})
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.method.load_state_dict(checkpoint.part("method.", self.method.state_dict()))
+        for name, tensor in checkpoint.part("momentum.", self.velocity).items():
+            self.velocity[name].copy_(tensor)
+        self.scaler.load_state_dict(checkpoint.record["scaler"])
+
+
+def _figures(loss: float, meter: Meter) -> Figures:
+    report = meter.compute()
+    return {"loss": loss} | {name: getattr(report, name) for name in ("accuracy", "ece", "mce", "mean_idk")}

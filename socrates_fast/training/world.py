@@ -1,0 +1,92 @@
+"""The processes that train together: one, or those that torchrun started."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0 while the others wait, and give every rank its result or its refusal."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [work()]
+            except (ValueError, OSError) as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+    def in_turn(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0 before the others, so that whatever it downloads is fetched once."""
+        results: list[T] = []
+        self.from_first(lambda: results.append(work()))
+        return results[0] if results else work()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Add `tensor` over the ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def share_buffers(self, module: torch.nn.Module) -> None:
+        """Give every rank the buffers of rank 0, whose checkpoint it is."""
+        if self.size > 1:
+            for buffer in module.buffers():
+                dist.broadcast(buffer, 0)
+
+    def training_batches(self, order: Tensor, batch_size: int) -> list[Tensor]:
+        """This rank's part of each batch. Every row is used once: none is dropped or repeated."""
+        if min(batch_size, len(order)) < 2 * self.size:
+            raise ValueError(f"{self.size} processes need batches of at least {2 * self.size} images")
+        batches = list(order.split(batch_size))
+        if len(batches[-1]) < 2 * self.size:
+            # BatchNorm cannot train on one row.
+            batches[-2:] = [torch.cat(batches[-2:])]
+        return [batch[self.rank :: self.size] for batch in batches]
+
+
+@contextmanager
+def join(device_name: str) -> Iterator[World]:
+    """Choose this process's device and, under torchrun, join the other processes."""
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    device = _device(device_name, int(os.environ.get("LOCAL_RANK", 0)) if size > 1 else None)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if size == 1:
+        yield World(device)
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield World(device, dist.get_rank(), size)
+    finally:
+        dist.destroy_process_group()
+
+
+def _device(name: str, local_rank: int | None) -> torch.device:
+    gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    if name == "auto":
+        name = "cuda" if gpus else "cpu"
+    if name == "cuda":
+        name = f"cuda:{local_rank or 0}"
+    present = ["cpu", *(f"cuda:{n}" for n in range(gpus)), *["mps"] * torch.backends.mps.is_available()]
+    if name not in present:
+        raise ValueError(f"there is no device {name!r} here; --device can be {', '.join(present)}")
+    return torch.device(name)

@@ -1,0 +1,87 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import socrates_fast as sf
+from socrates_fast.selection import view_logits
+from socrates_fast.training.run import Run
+
+# Runs each file given on one image and then on the rest. A None in sys.modules makes an import fail.
+SERVER = """
+import json, sys
+sys.modules["socrates_fast"] = sys.modules["socrates_kernels"] = None
+import numpy as np
+
+images, results = np.load("images.npy"), []
+for path in sys.argv[1:]:
+    if path.endswith(".onnx"):
+        sys.modules["torch"] = None
+        import onnxruntime
+        session = onnxruntime.InferenceSession(path)
+        stored = session.get_modelmeta().custom_metadata_map
+        serve = lambda batch: session.run(["label", "confidence", "accept"], {"images": batch})
+    else:
+        import torch
+        stored = {"socrates-fast": ""}
+        module = torch.export.load(path, extra_files=stored).module()
+        serve = lambda batch: module(torch.from_numpy(batch))
+    outputs = [one.tolist() + rest.tolist() for one, rest in zip(serve(images[:1]), serve(images[1:]))]
+    results.append([*outputs, json.loads(stored["socrates-fast"])["classes"]])
+print(json.dumps(results))
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Run.open(shutil.copytree(Path(__file__).parents[1] / "samples" / "run", tmp_path / "run"))
+
+
+@pytest.mark.parametrize("format", ["pt2", "onnx"])
+def test_the_file_decides_the_same_without_this_package(cli, run, tmp_path, format):
+    if format == "onnx":
+        pytest.importorskip("onnxscript")
+        pytest.importorskip("onnxruntime")
+    images, model = next(run.batches("val", 1000))[0], run.load_model()
+    np.save(tmp_path / "images.npy", images.contiguous().numpy())
+    plain, voting = run.folder / f"model.{format}", tmp_path / f"voting.{format}"
+
+    assert cli("threshold", run.folder, "--coverage", 0.7, "--score", "idk", "--temperature", 1.5)[0] == 0
+    status, out, _ = cli("export", run.folder, "--format", format, "--json")
+    assert (status, json.loads(out)["path"]) == (0, str(plain))
+    expected = [sf.Selector.load(run.selector_path)(model(images))]
+
+    assert cli("threshold", run.folder, "--coverage", 0.5, "--score", "min_gap", "--views", 3)[0] == 0
+    assert cli("export", run.folder, "--out", voting)[0] == 0
+    selector = sf.Selector.load(run.selector_path)
+    expected.append(selector(view_logits(model, images, selector.make_views())))
+
+    served = subprocess.run(
+        [sys.executable, "-c", SERVER, plain, voting], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert served.returncode == 0, served.stderr
+    for (label, confidence, accept, classes), decision in zip(
+        json.loads(served.stdout), expected, strict=True
+    ):
+        assert (label, accept, classes) == (decision.label.tolist(), decision.accept.tolist(), run.classes)
+        torch.testing.assert_close(torch.tensor(confidence), decision.confidence, atol=1e-5, rtol=0)
+        assert 0 < sum(accept) < len(accept)
+
+
+def test_it_cannot_be_pointed_at_the_runs_own_files(cli, run):
+    before = run.checkpoint_path.read_bytes()
+    status, _, err = cli("export", run.folder, "--out", run.checkpoint_path)
+    assert (status, run.checkpoint_path.read_bytes()) == (2, before)
+    assert "must end in .pt2 or .onnx" in err
+
+
+def test_without_the_onnx_extra_it_says_what_to_install(cli, run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    status, _, err = cli("export", run.folder, "--format", "onnx")
+    assert status == 2
+    assert "socrates-fast[onnx]" in err

@@ -1,0 +1,124 @@
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import socrates_fast as sf
+from socrates_fast.selection import view_logits
+from socrates_fast.training.run import Run
+
+ROWS = 40
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Run.open(shutil.copytree(Path(__file__).parents[1] / "samples" / "run", tmp_path / "run"))
+
+
+@pytest.fixture
+def images(run, tmp_path):
+    """The first validation images, saved under pictures/."""
+    images = next(run.batches("val", ROWS))[0]
+    (tmp_path / "pictures").mkdir()
+    for row, image in enumerate((images[:, 0] * 255).round().byte().numpy()):
+        Image.fromarray(image).convert(["L", "RGB", "RGBA"][row % 3]).save(
+            tmp_path / "pictures" / f"{row:02}.png"
+        )
+    return images
+
+
+def assert_decides_like(records, decision):
+    assert [record["class"] for record in records] == list(map(str, decision.label.tolist()))
+    assert [float(record["confidence"]) for record in records] == pytest.approx(
+        decision.confidence.tolist(), abs=1e-5
+    )
+    assert [record["decision"] == "accept" for record in records] == decision.accept.tolist()
+    assert 0 < decision.accept.sum() < ROWS
+
+
+def test_files_get_the_decisions_of_the_stored_predictions_in_every_format(cli, run, images, tmp_path):
+    assert cli("threshold", run.folder, "--coverage", 0.6, "--temperature", 2)[0] == 0
+    decision = sf.Selector.load(run.selector_path)(
+        torch.tensor(np.load(run.predictions_path("val"))["logits"][:ROWS])
+    )
+    as_json, as_csv, table = (
+        cli("predict", run.folder, tmp_path / "pictures", *f)[1] for f in (["--json"], ["--csv"], [])
+    )
+    assert_decides_like(json.loads(as_json)["predictions"], decision)
+    assert_decides_like(list(csv.DictReader(as_csv.splitlines())), decision)
+    assert [line.endswith("accept") for line in table.splitlines()[1:]] == decision.accept.tolist()
+
+
+def test_a_view_threshold_brings_its_views(cli, run, images, tmp_path):
+    assert cli("threshold", run.folder, "--coverage", 0.5, "--score", "min_gap", "--views", 4)[0] == 0
+    selector = sf.Selector.load(run.selector_path)
+    result = json.loads(cli("predict", run.folder, tmp_path / "pictures", "--json")[1])
+    assert_decides_like(
+        result["predictions"], selector(view_logits(run.load_model(), images, selector.make_views()))
+    )
+    assert all(
+        (r["min_gap"] >= result["threshold"]) == (r["decision"] == "accept") for r in result["predictions"]
+    )
+    status, _, err = cli("predict", run.folder, tmp_path / "pictures", "--views", 9)
+    assert status == 2
+    assert "holds for 4 views, not 9" in err
+
+
+@pytest.mark.filterwarnings("ignore:the threshold is on")
+def test_views_do_not_change_what_a_plain_threshold_decides(cli, run, images, tmp_path):
+    cli("threshold", run.folder, "--coverage", 0.5)
+    plain, viewed = (
+        json.loads(cli("predict", run.folder, tmp_path / "pictures", "--json", *flags)[1])["predictions"]
+        for flags in ([], ["--views", 3])
+    )
+    assert [record["decision"] for record in plain] == [record["decision"] for record in viewed]
+    assert {record["votes"] for record in viewed} <= {1, 2, 3}
+
+
+def test_with_no_threshold_it_says_so_and_accepts_an_image_of_any_size(cli, run, tmp_path):
+    Image.new("RGB", (300, 200), "red").save(tmp_path / "photo.jpg")
+    status, out, err = cli("predict", run.folder, tmp_path / "photo.jpg")
+    assert (status, out.split()[-1]) == (0, "accept")
+    assert "has no threshold" in err
+
+
+@pytest.mark.parametrize(
+    ("name", "in_csv", "in_table"),
+    [
+        ("=SUM(A1)", "'=SUM(A1)", "=SUM(A1)"),
+        ("[bold]$x$", "[bold]$x$", "[bold]$x$"),
+        ('a,"b"\n\x1b[2J', r'a,"b"\n\x1b[2J', r'a,"b"\n\x1b[2J'),
+    ],
+)
+def test_names_stay_text(cli, run, tmp_path, monkeypatch, name, in_csv, in_table):
+    config = json.loads((run.folder / "config.json").read_text())
+    (run.folder / "config.json").write_text(json.dumps(config | {"classes": [name] * 10}))
+    monkeypatch.chdir(tmp_path)
+    Image.new("L", (8, 8)).save("@cell.png")
+    (record,) = csv.DictReader(cli("predict", run.folder, "@cell.png", "--csv")[1].splitlines())
+    assert (record["image"], record["class"]) == ("'@cell.png", in_csv)
+    assert in_table in cli("predict", run.folder, "@cell.png")[1]
+    assert json.loads(cli("predict", run.folder, "@cell.png", "--json")[1])["predictions"][0]["class"] == name
+
+
+def test_bad_input_is_named_and_nothing_is_printed(cli, run, images, tmp_path):
+    pictures, other = tmp_path / "pictures", tmp_path / "other.json"
+    sf.Selector(0.0, idk=True, columns=4).save(other)
+    (tmp_path / "broken.png").write_bytes(b"\x89PNG")
+    for arguments, message in [
+        ([run.folder, pictures, tmp_path / "broken.png"], "broken.png"),
+        ([run.folder, tmp_path / "absent.png"], "absent.png"),
+        ([run.folder, run.folder], "no images under"),
+        ([pictures, pictures], "not a run folder"),
+        ([run.folder, pictures, "--selector", other], "was not fitted on"),
+    ]:
+        status, out, err = cli("predict", *arguments)
+        assert (status, out) == (2, "")
+        assert message in err
+    run.report_path.unlink()
+    assert "is unfinished" in cli("predict", run.folder, pictures)[2]

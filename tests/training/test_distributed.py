@@ -1,0 +1,90 @@
+"""Two real processes under torchrun. They run this file as a script, and the tests read what they leave."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from socrates_fast.training import loop
+from socrates_fast.training.run import Run
+
+SETTINGS = {"epochs": 3, "batch_size": 32, "flip": True, "device": "cpu", "lr": 0.02}
+
+
+def work(folder, data):
+    record, rank = loop._record, os.environ["RANK"]
+
+    def stop_in_epoch_three(trainer, run, history):
+        if len(history) == 3:
+            raise OSError("stopped")
+        record(trainer, run, history)
+
+    def keep_state(trainer, *arguments, run_epochs=loop._run_epochs):
+        run_epochs(trainer, *arguments)
+        torch.save(trainer.checkpoint({}).tensors, folder / f"{trainer.config.loss}-{rank}.pt")
+
+    # One group serves all these runs: a second rendezvous in the same processes is not reliable.
+    dist.init_process_group("gloo")
+    quiet = {"init_process_group": mock.Mock(), "destroy_process_group": mock.Mock()}
+    with (
+        mock.patch.multiple(dist, **quiet),
+        mock.patch.multiple(loop, report_plots=mock.Mock(), history_plot=mock.Mock()),
+    ):
+        for loss in ("socrates", "ccl-sc"):
+            settings = SETTINGS | {"data": data, "loss": loss}
+            with mock.patch.object(loop, "_run_epochs", keep_state):
+                loop.train(folder / loss, **settings)
+            with (
+                mock.patch.object(loop, "_record", stop_in_epoch_three),
+                pytest.raises(OSError, match="stopped"),
+            ):
+                loop.train(folder / f"{loss}-resumed", **settings)
+            loop.train(folder / f"{loss}-resumed", resume=True)
+        with pytest.raises(ValueError, match="already holds a run"):
+            loop.train(folder / "socrates", **SETTINGS)
+    dist.destroy_process_group()
+
+
+def torchrun(*arguments, cwd):
+    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    command = [sys.executable, *launch.split(), "--local-addr", "127.0.0.1", *map(str, arguments)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
+    if sys.platform == "linux":
+        environment["GLOO_SOCKET_IFNAME"] = "lo"
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_ranks_agree_and_resume_bit_for_bit(tmp_path, blobs, assert_same_run):
+    torchrun(__file__, tmp_path, blobs, cwd=tmp_path)
+    first, second = (torch.load(tmp_path / f"socrates-{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    for loss in ("socrates", "ccl-sc"):
+        assert_same_run(tmp_path / loss, tmp_path / f"{loss}-resumed")
+        assert Run.open(tmp_path / loss).history()[-1]["train"]["accuracy"] > 0.6
+
+
+def test_the_command_counts_each_sample_once(tmp_path, blobs):
+    flags = ["--data", blobs, "--epochs", 3, "--batch-size", 32, "--device", "cpu", "--lr", 0, "--json"]
+    result = torchrun("-m", "socrates_fast", "train", *flags, cwd=tmp_path)
+    (folder,) = (tmp_path / "runs").iterdir()
+    run = Run.open(folder)
+    assert json.loads(result.stdout)["n"] == 31
+    assert result.stderr.count("epoch 3/3") == 1
+    images, _ = next(run.batches("test", 31))
+    stored = torch.tensor(np.load(run.predictions_path("test"))["logits"])
+    torch.testing.assert_close(run.load_model()(images), stored, atol=1e-5, rtol=1e-5)
+    # The untrained model gives each label about 1/4. A lost update would leave t near 0.86, a doubled one 0.74.
+    assert ((run.checkpoint().tensors["method.criterion.targets"] - (0.729 + 0.271 / 4)).abs() < 0.045).all()
+
+
+if __name__ == "__main__":
+    work(Path(sys.argv[1]), sys.argv[2])

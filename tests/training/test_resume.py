@@ -1,0 +1,214 @@
+import errno
+import json
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+
+from socrates_fast.training import loop
+from socrates_fast.training.run import Run
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "run"
+
+
+@pytest.fixture
+def interrupted(train, monkeypatch):
+    """Train, but stop where the run is about to put its nth file in place."""
+
+    def run(nth, name, **settings):
+        replace, calls = Path.replace, iter(range(1, 100))
+
+        def stop_or_replace(source, target):
+            if next(calls) == nth:
+                raise KeyboardInterrupt
+            return replace(source, target)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "replace", stop_or_replace)
+            with pytest.raises(KeyboardInterrupt):
+                train(name, **settings)
+
+    return run
+
+
+@pytest.fixture
+def sample(tmp_path):
+    return shutil.copytree(SAMPLE, tmp_path / "sample")
+
+
+def test_a_stop_before_any_one_write_loses_nothing(train, interrupted, assert_same_run):
+    whole = train(epochs=2)
+    # The settings and an empty history, a checkpoint and the history twice, two predictions, the report.
+    for nth in range(1, 10):
+        interrupted(nth, f"broken{nth}", epochs=2)
+        assert_same_run(train(f"broken{nth}", epochs=2, resume=True).folder, whole.folder)
+
+
+@pytest.mark.parametrize(
+    ("nth", "settings"),
+    [
+        (7, {"loss": "sat"}),
+        (9, {"loss": "ccl-sc", "queue_size": 20}),
+        (7, {"loss": "gamblers", "checkpoint_every": 2}),
+        (5, {"precision": "fp16", "epochs": 2}),
+        (5, {"model": "squeezenet1_1", "image_size": 20, "epochs": 2, "lr": 0.01}),
+    ],
+    ids=["end of warm-up", "queues", "history ahead of checkpoint", "gradient scale", "dropout"],
+)
+def test_every_kind_of_state_is_resumed(train, interrupted, assert_same_run, nth, settings):
+    interrupted(nth, "broken", **settings)
+    assert_same_run(train("broken", resume=True, **settings).folder, train(**settings).folder)
+
+
+def test_streamed_images_resume_with_other_workers(train, interrupted, assert_same_run, tmp_path):
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (12, 66, 66, 3), np.uint8)):
+        (folder := tmp_path / "images" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+    settings = {"data": str(tmp_path / "images"), "epochs": 2, "batch_size": 4}
+    interrupted(5, "broken", workers=1, **settings)
+    assert_same_run(
+        train("broken", resume=True, workers=0, **settings).folder, train(workers=0, **settings).folder
+    )
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends SIGKILL")
+def test_a_killed_process_resumes_bit_for_bit(train, blobs, tmp_path, assert_same_run):
+    folder, history = tmp_path / "killed", tmp_path / "killed" / "history.jsonl"
+    flags = f"--epochs 20 --batch-size 32 --flip --device cpu --data {blobs} --out {folder}".split()
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    with subprocess.Popen(
+        [sys.executable, "-m", "socrates_fast", "train", *flags], env=environment
+    ) as process:
+        while process.poll() is None and not (history.exists() and history.read_text().count("\n") >= 3):
+            time.sleep(0.005)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    (folder / ".checkpoint.1.partial.safetensors").write_bytes(b"half")
+
+    resumed, whole = loop.train(folder, resume=True)[0], train(epochs=20)
+    assert_same_run(resumed.folder, whole.folder)
+    assert not list(folder.glob(".*"))
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(train, monkeypatch, tmp_path, assert_same_run):
+    write, room = Path.write_bytes, iter([True, True, False])
+
+    def write_until_full(path, content):
+        if next(room):
+            return write(path, content)
+        write(path, content[:1000])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", write_until_full)
+        with pytest.raises(OSError, match=r"cannot write .*checkpoint\.safetensors: No space"):
+            train("full")
+    assert len(Run.open(tmp_path / "full").checkpoint().record["history"]) == 2
+    assert_same_run(train("full", resume=True).folder, train().folder)
+
+
+def test_nothing_is_overwritten(train, sample, tmp_path):
+    def contents():
+        return {path.name: path.read_bytes() for path in sample.iterdir()}
+
+    (sample / "selector.json").write_text("{}")
+    before = contents()
+    for settings, message in [
+        ({}, "already holds a run; add --resume"),
+        ({"resume": True, "seed": 9}, "has --seed 0 and cannot go on with 9"),
+        ({"resume": True, "epochs": 2}, "already trained for 3 epochs"),
+        ({"resume": True, "epochs": 9}, "would void the threshold"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            loop.train(sample, **settings)
+    assert contents() == before
+    (sample / "checkpoint.safetensors").unlink()
+    with pytest.raises(ValueError, match="has no checkpoint"):
+        loop.train(sample, resume=True)
+    with pytest.raises(ValueError, match="is not empty"):
+        loop.train(tmp_path, resume=True)
+
+
+def test_data_may_move_but_not_change(train, blobs, tmp_path):
+    train(epochs=1)
+    run = train(resume=True, epochs=2, data=str(shutil.copy(blobs, moved := tmp_path / "moved.npz")))
+    assert len(run.history()) == 2
+    np.savez(moved, **{name: array[::-1] for name, array in np.load(blobs).items()})
+    with pytest.raises(ValueError, match="is not the one that"):
+        loop.train(run.folder, resume=True)
+    with pytest.raises(ValueError, match="have changed since"):
+        run.batches("test", 8)
+
+
+def test_the_stored_sample_opens_and_resumes(sample):
+    run = Run.open(sample)
+    before, (images, _) = run.history(), next(run.batches("test", 1000))
+    stored = torch.tensor(np.load(run.predictions_path("test"))["logits"])
+    torch.testing.assert_close(run.load_model()(images), stored, atol=1e-4, rtol=1e-4)
+    resumed, report = loop.train(sample, resume=True, epochs=4, device="cpu")
+    assert resumed.history()[:3] == before
+    assert resumed.history()[3]["train"]["loss"] < before[2]["train"]["loss"]
+    assert report.accuracy > 0.8
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_a_damaged_or_foreign_checkpoint_is_refused_and_runs_nothing(sample, train, tmp_path):
+    whole = (sample / "checkpoint.safetensors").read_bytes()
+    for content, message in [
+        (b"", "damaged or not a checkpoint"),
+        (whole[:-100], "damaged or not a checkpoint"),
+        (whole[:-100] + bytes([whole[-100] ^ 1]) + whole[-99:], "checksum does not match"),
+        (pickle.dumps(Payload(tmp_path / "ran")), "damaged or not a checkpoint"),
+        (safetensors.torch.save({"weight": torch.ones(1)}), "not a socrates-fast checkpoint"),
+        (whole.replace(rb"version\": 1", rb"version\": 9"), "format version 9"),
+        (train(epochs=1).checkpoint_path.read_bytes(), "belongs to a run with another"),
+    ]:
+        (sample / "checkpoint.safetensors").write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            Run.open(sample).load_model()
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": "transformers"}, "is not a socrates-fast run"),
+        ({"version": 2}, "upgrade"),
+        ({"lr": "fast"}, "damaged: --lr cannot be 'fast'"),
+        ({"classes": 10}, "damaged: classes"),
+        ({"classes": ["a", "b"]}, "does not fit this run's config.json"),
+        ({"shape": [1, 10**9, 8]}, "damaged: no image"),
+        ({"splits": []}, "damaged"),
+        ({"model": "os.system"}, "another model"),
+    ],
+)
+def test_a_damaged_or_foreign_config_is_refused(sample, change, message):
+    path = sample / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ValueError, match=message):
+        Run.open(sample).load_model()
+
+
+@pytest.mark.parametrize("content", ['{"epoch": 1, "tra', "[1]", '{"epoch": 1}'])
+def test_a_damaged_history_is_refused_and_a_resume_mends_it(sample, content):
+    (sample / "history.jsonl").write_text(content)
+    with pytest.raises(ValueError, match=r"history\.jsonl is damaged"):
+        Run.open(sample).history()
+    assert loop.train(sample, resume=True, device="cpu")[0].history() == Run.open(SAMPLE).history()
