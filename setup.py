@@ -10,11 +10,12 @@ from setuptools.errors import CCompilerError
 
 SOURCES = Path("kernels/socrates_kernels/cpu")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
+QUIET = ["-Wno-uninitialized"]  # GCC 12 warns of its own AVX-512 header.
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 INSTRUCTION_SETS = {"baseline": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = AVX2
-    INSTRUCTION_SETS["avx512"] = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
+    INSTRUCTION_SETS["avx512"] = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", *QUIET]
 
 
 class BuildKernels(build_ext):

@@ -16,7 +16,7 @@ SAVED_PER_ROW = 7  # The words that the forward pass leaves for the gradient.
 KEY_RANGE = (-12.0, 40.0)  # What the ranking bins span; the end bins are open.
 LAST_ROW = 2**62
 
-Field = Literal["prediction", "correct", "confidence", "confidence_key", "gap_key", "idk_key"]
+Field = Literal["prediction", "correct", "confidence", "confidence_key", "gap_key", "idk_key", "nll", "brier"]
 FIELDS: dict[Field, torch.dtype] = {
     "prediction": torch.int64,
     "correct": torch.bool,
@@ -24,7 +24,15 @@ FIELDS: dict[Field, torch.dtype] = {
     "confidence_key": torch.float32,
     "gap_key": torch.float32,
     "idk_key": torch.float32,
+    "nll": torch.float32,
+    "brier": torch.float32,
 }
+
+
+def check_temperature(temperature: float) -> None:
+    """Beyond these limits, scaled float32 logits would overflow or vanish."""
+    if not 1e-12 <= temperature <= 1e12:
+        raise ValueError(f"temperature is {temperature}; it must be positive, from 1e-12 to 1e12")
 
 
 class OutOfRange(ValueError):
@@ -57,9 +65,18 @@ class Tally(NamedTuple):
     slack: float  # A confidence this little above a bin's edge, relatively, counts as on it.
 
     @classmethod
-    def zeros(cls, device: torch.device, bins: int, resolution: int, full: bool, slack: float) -> "Tally":
+    def zeros(cls, device: torch.device, bins: int, resolution: int, full: bool) -> "Tally":
         words = torch.zeros(5 + 6 * bins + 6 * resolution, dtype=torch.int64, device=device)
-        return cls(words, bins, resolution, full, slack)
+        return cls(words, bins, resolution, full, 0.0)
+
+    def to(self, device: torch.device | str) -> "Tally":
+        return self._replace(words=self.words.to(device))
+
+    def add(self, other: "Tally") -> None:
+        other = other.to(self.words.device)
+        self.faults.copy_(torch.maximum(self.faults, other.faults))
+        self.totals.add_(other.totals)
+        self.counts.add_(other.counts)
 
     @property
     def faults(self) -> Tensor:

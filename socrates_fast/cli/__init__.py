@@ -6,11 +6,7 @@ from importlib import import_module
 
 import typer
 
-COMMANDS = (
-    "verify",
-    "evaluate",
-    "threshold",
-)
+COMMANDS = ("train", "verify", "evaluate", "threshold", "predict", "export", "compare")
 
 app = typer.Typer(
     help='Train, evaluate and ship classifiers that know when to say "I don\'t know".',

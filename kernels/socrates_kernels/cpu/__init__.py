@@ -82,7 +82,9 @@ class CpuKernels:
 
     def softmax_backward(self, logits: Tensor, upstream: Tensor, temperature: float) -> Tensor:
         gradient = _like(logits)
-        self.native.softmax_backward(*_describe(logits), temperature, upstream.data_ptr(), gradient.data_ptr())
+        self.native.softmax_backward(
+            *_describe(logits), temperature, upstream.data_ptr(), gradient.data_ptr()
+        )
         return gradient
 
     def score_rows(

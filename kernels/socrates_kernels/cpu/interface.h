@@ -29,5 +29,5 @@ struct Tally {
 struct Fields {
   int64_t* prediction;
   bool* correct;
-  float *confidence, *confidence_key, *gap_key, *idk_key;
+  float *confidence, *confidence_key, *gap_key, *idk_key, *nll, *brier;
 };

@@ -100,8 +100,8 @@ struct ScoreRows {
     int64_t idk = a.integer(), first_row = a.integer();
     double temperature = a.real();
     Tally tally = a.tally();
-    Fields out{a.pointer<int64_t>(), a.pointer<bool>(),  a.pointer<float>(),
-               a.pointer<float>(),   a.pointer<float>(), a.pointer<float>()};
+    Fields out{a.pointer<int64_t>(), a.pointer<bool>(),  a.pointer<float>(), a.pointer<float>(),
+               a.pointer<float>(),   a.pointer<float>(), a.pointer<float>(), a.pointer<float>()};
     return run([&] { return score_rows(logits, labels, idk, temperature, tally, first_row, out, threads), true; });
   }
 };

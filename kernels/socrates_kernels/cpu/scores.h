@@ -112,6 +112,8 @@ INLINE void write_fields(const Fields& out, int64_t first, int count, const Scor
   if (out.confidence_key) store_some(out.confidence_key + first, scores.confidence_key(), count);
   if (out.gap_key) store_some(out.gap_key + first, scores.gap_key(), count);
   if (out.idk_key) store_some(out.idk_key + first, scores.idk_key(), count);
+  if (out.nll) store_some(out.nll + first, scores.nll(), count);
+  if (out.brier) store_some(out.brier + first, scores.brier(), count);
 }
 
 template <class T>

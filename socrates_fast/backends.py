@@ -1,0 +1,80 @@
+"""The one place that chooses between the Triton kernels, the C++ kernels and the oracle."""
+
+import os
+import warnings
+from importlib.util import find_spec
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from socrates_kernels.interface import DTYPES, Kernels
+
+Backend = Literal["auto", "triton", "cpu", "reference"]
+Resolved = Literal["triton", "cpu", "reference"]
+
+_NAMES = get_args(Backend)
+_loaded: dict[str, Kernels] = {}
+_missing: dict[str, str] = {}
+_warned: set[str] = set()
+
+try:
+    from socrates_kernels.cpu import CpuKernels
+
+    _loaded["cpu"] = CpuKernels()
+except ImportError as error:
+    _missing["cpu"] = f"the C++ extension is missing ({error}); reinstall socrates-fast with a C++ compiler"
+if find_spec("triton") is None:
+    _missing["triton"] = "Triton is not installed"
+
+
+def backend_for(tensor: Tensor) -> Resolved:
+    """The backend that `backend="auto"` picks for these logits."""
+    if tensor.dtype not in DTYPES or not (tensor.is_cpu or tensor.is_cuda):
+        return "reference"
+    name: Resolved = "cpu" if tensor.is_cpu else "triton"
+    if name not in _missing:
+        return name
+    if not torch.compiler.is_compiling() and name not in _warned:
+        _warned.add(name)
+        warnings.warn(f"using the slow reference backend, because {_missing[name]}", stacklevel=2)
+    return "reference"
+
+
+def check_backend(backend: str) -> None:
+    if backend not in _NAMES:
+        raise ValueError(f"backend is {backend!r}; it must be one of {', '.join(_NAMES)}")
+
+
+def resolve(backend: Backend, tensor: Tensor) -> Resolved:
+    """The backend that will run. One asked for by name runs or raises."""
+    if backend == "auto":
+        return backend_for(tensor)
+    check_backend(backend)
+    if obstacle := obstacle_to(backend, tensor):
+        raise ValueError(f"the {backend} backend cannot run: {obstacle}")
+    return backend
+
+
+def obstacle_to(backend: Resolved, tensor: Tensor) -> str | None:
+    """Why `backend` cannot run on this tensor, if it cannot."""
+    if backend == "reference":
+        return None
+    if backend in _missing:
+        return _missing[backend]
+    if tensor.dtype not in DTYPES:
+        return f"it takes float32, float16 or bfloat16, not {tensor.dtype}"
+    if backend == "cpu":
+        return None if tensor.is_cpu else f"the logits are on {tensor.device}"
+    if tensor.is_cuda or (tensor.is_cpu and os.environ.get("TRITON_INTERPRET") == "1"):
+        return None
+    return f"the logits are on {tensor.device}; it needs a GPU, or TRITON_INTERPRET=1"
+
+
+def kernels(backend: str) -> Kernels:
+    """The kernels of "cpu" or "triton". Triton is imported on first use, which takes half a second."""
+    if backend not in _loaded:
+        from socrates_kernels.gpu import GpuKernels
+
+        _loaded[backend] = GpuKernels()
+    return _loaded[backend]

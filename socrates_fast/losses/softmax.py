@@ -1,0 +1,68 @@
+"""The fused softmax."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from socrates_fast import reference
+from socrates_fast.backends import Backend, kernels, resolve
+from socrates_fast.losses.autograd import OnceDifferentiable, final
+from socrates_fast.losses.checks import check_logits
+from socrates_kernels.interface import check_temperature
+
+
+def softmax(logits: Tensor, *, temperature: float = 1.0, backend: Backend = "auto") -> Tensor:
+    """The softmax of logits / temperature over the last dimension, in the logits' dtype."""
+    check_temperature(temperature)
+    rows = torch.atleast_2d(logits).flatten(0, -2)
+    check_logits(rows)
+    name, compiling = resolve(backend, rows), torch.compiler.is_compiling()
+    if name == "reference" or rows.shape[0] == 0:
+        once = logits if compiling else OnceDifferentiable.apply(logits)
+        return reference.softmax(once, temperature=temperature)
+    return (softmax_forward if compiling else _Softmax.apply)(rows, float(temperature), name).view(
+        logits.shape
+    )
+
+
+def _save(ctx: Any, inputs: tuple, output: Tensor | None = None) -> None:
+    # The gradient scans the logits again: from rounded half-precision probabilities it would lose accuracy.
+    logits, ctx.temperature, ctx.backend = inputs
+    ctx.save_for_backward(logits)
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, temperature: float, backend: str) -> Tensor:
+        _save(ctx, (logits, temperature, backend))
+        return kernels(backend).softmax_forward(logits, temperature)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        (logits,) = ctx.saved_tensors
+        gradient = kernels(ctx.backend).softmax_backward(logits, upstream.contiguous(), ctx.temperature)
+        return final(gradient, logits, upstream), None, None
+
+
+@torch.library.custom_op("socrates_fast::softmax_forward", mutates_args=())
+def softmax_forward(logits: Tensor, temperature: float, backend: str) -> Tensor:
+    return kernels(backend).softmax_forward(logits, temperature)
+
+
+@torch.library.custom_op("socrates_fast::softmax_backward", mutates_args=())
+def softmax_backward(logits: Tensor, upstream: Tensor, temperature: float, backend: str) -> Tensor:
+    return kernels(backend).softmax_backward(logits, upstream.contiguous(), temperature)
+
+
+@softmax_forward.register_fake
+@softmax_backward.register_fake
+def _(logits: Tensor, *arguments: Any) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+    return softmax_backward(*ctx.saved_tensors, upstream, ctx.temperature, ctx.backend), None, None
+
+
+softmax_forward.register_autograd(_differentiate, setup_context=_save)

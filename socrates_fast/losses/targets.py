@@ -1,0 +1,65 @@
+"""A running target for each training sample, kept in step across ranks."""
+
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from socrates_fast import ranks
+
+
+class RunningTargets:
+    """Not a buffer, which DDP would overwrite with rank 0's and `.half()` would round."""
+
+    def __init__(self, num_samples: int, process_group: Any) -> None:
+        if not hasattr(num_samples, "__index__") or num_samples < 1:
+            raise ValueError(f"num_samples is {num_samples!r}; it must be the training set's length")
+        self.values = torch.ones(num_samples, dtype=torch.float32, device="cpu")
+        self.agreed = self.values.clone()  # what every rank held after the last sync
+        self.group = process_group
+        self.rows_since_sync = 0
+        self.warned = False
+
+    def move_to(self, device: torch.device) -> None:
+        self.values, self.agreed = self.values.to(device), self.agreed.to(device)
+
+    def load(self, values: Tensor) -> None:
+        self.values.copy_(values.detach())
+        self._agree()
+
+    def sync(self) -> None:
+        """Take each target from a rank that moved it. If several did, one update is kept."""
+        if ranks.world_size(self.group) > 1:
+            moved = ranks.sendable(
+                self.values.masked_fill(self.values == self.agreed, -torch.inf), self.group
+            )
+            dist.all_reduce(moved, dist.ReduceOp.MAX, self.group)
+            moved = moved.to(self.values.device)
+            self.values.copy_(torch.where(moved == -torch.inf, self.values, moved))
+        self._agree()
+
+    def count(self, rows: int) -> None:
+        """Note a batch, and warn if it is beyond an epoch's worth since the last sync."""
+        before, world = self.rows_since_sync, ranks.world_size(self.group)
+        self.rows_since_sync += rows
+        if world > 1 and max(before * world, before + rows) >= len(self.values):
+            self._warn("an epoch's worth of rows has gone by")
+
+    def check_saveable(self) -> None:
+        if ranks.world_size(self.group) > 1 and not torch.equal(self.values, self.agreed):
+            self._warn("this state_dict holds only this rank's updates")
+
+    def _agree(self) -> None:
+        self.agreed.copy_(self.values)
+        self.rows_since_sync = 0
+
+    def _warn(self, what: str) -> None:
+        if not self.warned:
+            self.warned = True
+            warnings.warn(
+                f"{what}, with no sync of the running targets: call criterion.set_epoch(epoch) or "
+                "criterion.sync() on every rank, after each epoch and before saving",
+                stacklevel=2,
+            )

@@ -1,0 +1,28 @@
+"""Calibration and risk-coverage, from one read of the logits."""
+
+from socrates_fast.metrics.calibration import MAX_BINS, Calibration, calibration
+from socrates_fast.metrics.curves import COVERAGE_GRID, MAX_RESOLUTION, RiskCoverage, risk_coverage, rows_for
+from socrates_fast.metrics.evaluation import evaluate
+from socrates_fast.metrics.inputs import Array, Kind
+from socrates_fast.metrics.meter import Meter
+from socrates_fast.metrics.report import Report
+from socrates_fast.metrics.scores import Score, Scores, scores
+
+__all__ = [
+    "COVERAGE_GRID",
+    "MAX_BINS",
+    "MAX_RESOLUTION",
+    "Array",
+    "Calibration",
+    "Kind",
+    "Meter",
+    "Report",
+    "RiskCoverage",
+    "Score",
+    "Scores",
+    "calibration",
+    "evaluate",
+    "risk_coverage",
+    "rows_for",
+    "scores",
+]

@@ -1,0 +1,186 @@
+"""Risk-coverage curves, exact or binned, and the areas under them."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from socrates_fast.backends import Backend
+from socrates_fast.metrics.inputs import Array, Kind, as_scored, check_count
+from socrates_fast.metrics.scan import Scanner
+from socrates_fast.metrics.scores import KEY_FIELDS, Score, check_score, score_names
+from socrates_kernels.interface import KEY_RANGE, Tally
+
+COVERAGE_GRID = (1.0, 0.98, 0.97, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
+MAX_RESOLUTION = 2**20
+_ROUNDING = 1e-10  # More than the error of the harmonic sums, so that the bounds hold in floating point too.
+
+
+def rows_for(n: int, coverage: float) -> int:
+    """⌈n · coverage⌉, with the coverage read as a decimal: in floating point 10000 × 0.07 exceeds 700."""
+    return math.ceil(n * Fraction(str(coverage)))
+
+
+@dataclass(frozen=True, eq=False)
+class RiskCoverage:
+    """A point for each distinct key, highest first: the rows at or above it, and the errors among them.
+
+    The points of a `binned` curve lie on the exact one, at the lower edges of the bins that are not empty.
+    """
+
+    key: np.ndarray
+    accepted: np.ndarray
+    errors: np.ndarray
+    log_odds: bool = True  # False where the score is its own key.
+    binned: bool = False
+
+    @classmethod
+    def from_scores(cls, score: Array, correct: Array) -> Self:
+        """From any score, where higher means accept, and whether each prediction is right."""
+        return cls(*_points(*as_scored(score, correct, "score")), log_odds=False)
+
+    @classmethod
+    def from_keys(cls, key: Array, correct: Array) -> Self:
+        """From the log-odds of a score."""
+        return cls(*_points(*as_scored(key, correct, "key")))
+
+    @classmethod
+    def from_tally(cls, tally: Tally, score: Score) -> Self:
+        counts = tally.counts.numpy()[4 * tally.bins :].reshape(3, 2, -1)
+        wrong, right = counts[score_names(idk=True).index(score)]
+        edges = np.linspace(*KEY_RANGE, tally.resolution, endpoint=False)
+        edges[0] = -np.inf
+        filled = np.flatnonzero(wrong + right)[::-1]
+        return cls(edges[filled], (wrong + right)[filled].cumsum(), wrong[filled].cumsum(), binned=True)
+
+    @property
+    def n(self) -> int:
+        return int(self.accepted[-1])
+
+    @cached_property
+    def coverage(self) -> np.ndarray:
+        return self.accepted / self.n
+
+    @cached_property
+    def risk(self) -> np.ndarray:
+        return self.errors / self.accepted
+
+    @cached_property
+    def threshold(self) -> np.ndarray:
+        """Each point's threshold, as a score."""
+        key = self.key.astype(np.float64)
+        return torch.from_numpy(key).sigmoid().numpy() if self.log_odds else key
+
+    @cached_property
+    def aurc(self) -> float:
+        """The mean over rows of the risk with that row's score as the threshold."""
+        return float(np.einsum("i,i", self.risk, _steps(self.accepted))) / self.n
+
+    @property
+    def augrc(self) -> float:
+        """The area under accepted errors / n against coverage."""
+        heights = self.errors - _steps(self.errors) / 2
+        return float(np.einsum("i,i", heights, _steps(self.accepted))) / self.n**2
+
+    @property
+    def excess_aurc(self) -> float:
+        """AURC minus that of a perfect ranking."""
+        wrong = self.errors[-1:]
+        perfect = wrong - (self.n - wrong) * _harmonic(self.n - wrong, wrong)
+        return max(self.aurc - perfect.item() / self.n, 0.0)
+
+    @property
+    def aurc_bounds(self) -> tuple[float, float]:
+        """Bounds that contain the exact AURC, from the best and the worst order within each bin."""
+        if not self.binned:
+            return self.aurc, self.aurc
+        wrong = _steps(self.errors)
+        right = _steps(self.accepted) - wrong
+        errors, rows = (
+            (self.errors - wrong).astype(np.float64),
+            self.accepted - wrong - right,
+        )  # above the bin
+        # At best the right rows tie at the top, and the wrong ones follow one by one. At worst it is the reverse.
+        best = right * errors / np.maximum(rows + right, 1)
+        best += wrong - (rows + right - errors) * _harmonic(rows + right, wrong)
+        worst = (errors + wrong) * (wrong / np.maximum(rows + wrong, 1) + _harmonic(rows + wrong, right))
+        low, high = float(best.sum()) / self.n, float(worst.sum()) / self.n
+        return max(low - _ROUNDING, 0.0), min(high + _ROUNDING, 1.0)
+
+    def risk_at(self, coverage: float) -> float:
+        """The risk at the first point that accepts at least this fraction of the rows."""
+        if not 0 < coverage <= 1:
+            raise ValueError(f"coverage is {coverage}; it must be a fraction in (0, 1]")
+        point = np.searchsorted(self.accepted, rows_for(self.n, coverage))
+        return float(self.errors[point] / self.accepted[point])
+
+    def __repr__(self) -> str:
+        return f"RiskCoverage(aurc={self.aurc:.6g}, points={len(self.key)}, binned={self.binned})"
+
+
+def risk_coverage(
+    logits: Array,
+    labels: Array,
+    *,
+    idk: bool,
+    score: Score = "confidence",
+    resolution: int | None = None,
+    kind: Kind = "logits",
+    temperature: float = 1.0,
+    backend: Backend = "auto",
+) -> RiskCoverage:
+    """The curve of one score: exact, or in `resolution` bins of its key, which needs no sort."""
+    scanner = Scanner(idk, kind, temperature, backend)
+    check_score(score, idk)
+    if resolution is not None:
+        check_count("resolution", resolution, 1, MAX_RESOLUTION)
+        return RiskCoverage.from_tally(scanner.scan(logits, labels, resolution=resolution)[0], score)
+    _, fields = scanner.scan(logits, labels, keep=("correct", KEY_FIELDS[score]))
+    return RiskCoverage(*_points(fields[KEY_FIELDS[score]], fields["correct"]))
+
+
+def _points(key: Tensor, correct: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    key = key.to(torch.promote_types(key.dtype, torch.float32))
+    if key.is_cpu and key.dtype == torch.float32:
+        keys, errors = _sort_packed(key.numpy(), correct.numpy())
+    else:
+        ranked, order = key.sort(descending=True)
+        keys, errors = ranked.cpu().numpy(), (~correct)[order].cumsum(0).cpu().numpy()
+    ends_a_tie = np.ones(len(keys), dtype=bool)
+    np.not_equal(keys[:-1], keys[1:], out=ends_a_tie[:-1])
+    last = np.flatnonzero(ends_a_tie)
+    return keys[last], last + 1, errors[last]
+
+
+def _sort_packed(key: np.ndarray, correct: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The keys, highest first, and the running count of errors.
+
+    NumPy sorts plain 64-bit values over ten times faster than anything sorts with indices. A float32 widened
+    to float64 has spare low bits, and the outcome rides in the last.
+    """
+    packed = np.subtract(2.0**-300, key, dtype=np.float64)  # A zero with a low bit set might be flushed.
+    np.clip(packed, -(2.0**200), 2.0**200, out=packed)  # An infinity with a low bit set would be a NaN.
+    bits = packed.view(np.int64)
+    bits |= ~correct
+    packed.sort()
+    with np.errstate(over="ignore"):
+        keys = np.negative(packed, dtype=np.float32, casting="same_kind")
+    bits &= 1
+    return keys, np.cumsum(bits, out=bits)
+
+
+def _steps(cumulative: np.ndarray) -> np.ndarray:
+    steps = cumulative.astype(np.float64)
+    steps[1:] -= cumulative[:-1]
+    return steps
+
+
+def _harmonic(start: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    """1 / (start + 1) + … + 1 / (start + terms)."""
+    low, high = torch.from_numpy(np.stack([start, start + terms]) + 1.0).digamma().numpy()
+    return high - low

@@ -1,0 +1,129 @@
+"""From what users pass to what the kernels take, and from a faulty row to a message that names its cause."""
+
+from numbers import Integral
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from socrates_kernels.interface import MAX_COLUMNS
+
+Array = Tensor | np.ndarray
+Kind = Literal["logits", "probs"]
+SUM_TOLERANCE = 0.01
+
+
+def as_tensor(values: Array, name: str) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach()
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must be numbers, not {array.dtype}")
+    # torch takes no foreign byte order, no negative stride and nothing read-only.
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CAW"))
+
+
+def check_options(idk: bool, kind: Kind) -> None:
+    if idk not in (True, False):
+        raise ValueError(f"idk is {idk!r}; it must be True if the last column is an idk output, else False")
+    if kind not in ("logits", "probs"):
+        raise ValueError(f"kind is {kind!r}; it must be 'logits' or 'probs'")
+
+
+def check_count(name: str, value: int, low: int, high: int) -> None:
+    if not isinstance(value, Integral) or not low <= value <= high:
+        raise ValueError(f"{name} is {value!r}; it must be a whole number from {low} to {high}")
+
+
+def as_outputs(values: Array, kind: Kind) -> Tensor:
+    """Logits or probabilities as a floating-point matrix."""
+    outputs = as_tensor(values, kind)
+    if outputs.ndim != 2 or not 2 <= outputs.shape[1] <= MAX_COLUMNS:
+        raise ValueError(
+            f"{kind} have shape {tuple(outputs.shape)}; they must be 2-D, with a column for each class, "
+            "so two for a binary model"
+        )
+    if outputs.is_complex():
+        raise ValueError(f"{kind} must be real numbers, not {outputs.dtype}")
+    return outputs if outputs.is_floating_point() else outputs.float()
+
+
+def to_logits(outputs: Tensor, kind: Kind) -> Tensor:
+    """A row that is not probabilities becomes NaN, for the scan to find without a host sync."""
+    if kind == "logits":
+        return outputs
+    wide = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+    return wide.log().masked_fill_((wide.sum(1, keepdim=True) - 1).abs() > SUM_TOLERANCE, torch.nan)
+
+
+def as_logits(values: Array, *, idk: bool, kind: Kind) -> Tensor:
+    """Logits, whatever the `kind`, with every row checked. For callers that run no scan."""
+    check_options(idk, kind)
+    outputs = as_outputs(values, kind)
+    logits = to_logits(outputs, kind)
+    if (faulty := ~has_softmax(logits, idk)).any():
+        row = int(faulty.nonzero()[0])
+        raise row_error(outputs[row], row, kind)
+    return logits
+
+
+def has_softmax(logits: Tensor, idk: bool) -> Tensor:
+    return (logits.amax(1) < torch.inf) & (logits[:, : logits.shape[1] - idk].amax(1) > -torch.inf)
+
+
+def as_integers(labels: Array, rows: int) -> Tensor:
+    """Labels as contiguous int64. Their range is not checked."""
+    values = as_tensor(labels, "labels")
+    if values.ndim != 1:
+        raise ValueError(f"labels have shape {tuple(values.shape)}; expected one class number for each row")
+    if len(values) != rows:
+        raise ValueError(f"there are {rows} rows but {len(values)} labels")
+    if values.is_floating_point() and (broken := values.frac() != 0).any():
+        row = int(broken.nonzero()[0])
+        raise ValueError(f"label {values[row].item():g} in row {row} is not an integer")
+    return values.long().contiguous()
+
+
+def as_labels(labels: Array, rows: int, classes: int) -> Tensor:
+    """Labels as int64, with their range checked. For callers that run no scan."""
+    values = as_integers(labels, rows)
+    if (outside := (values < 0) | (values >= classes)).any():
+        row = int(outside.nonzero()[0])
+        raise label_error(int(values[row]), row, classes)
+    return values
+
+
+def as_scored(score: Array, correct: Array, name: str) -> tuple[Tensor, Tensor]:
+    """A floating-point score and a boolean outcome for each of at least one row."""
+    values, outcomes = as_tensor(score, name), as_tensor(correct, "correct")
+    if values.ndim != 1 or values.shape != outcomes.shape:
+        raise ValueError(
+            f"{name} has shape {tuple(values.shape)} and correct {tuple(outcomes.shape)}; "
+            "they must be 1-D and of one length"
+        )
+    if not len(values):
+        raise ValueError("there are no rows")
+    if (missing := values.isnan()).any():
+        raise ValueError(f"the {name} in row {int(missing.nonzero()[0])} is NaN")
+    if outcomes.dtype != torch.bool and (other := (outcomes != 0) & (outcomes != 1)).any():
+        row = int(other.nonzero()[0])
+        raise ValueError(f"correct is {outcomes[row].item()} in row {row}; it must be true or false")
+    return values if values.is_floating_point() else values.double(), outcomes.to(values.device, torch.bool)
+
+
+def label_error(label: int, row: int, classes: int) -> ValueError:
+    hint = " (the idk column is never a label)" if label == classes else ""
+    return ValueError(f"label {label} in row {row} is out of range; labels must be in [0, {classes}){hint}")
+
+
+def row_error(values: Tensor, row: int, kind: Kind) -> ValueError:
+    if values.isnan().any():
+        return ValueError(f"row {row} has a NaN")
+    if values.isposinf().any():
+        return ValueError(f"row {row} has an infinite value")
+    if kind == "probs" and (values < 0).any():
+        return ValueError(f"row {row} has a negative probability, {values.min().item():g}; are they logits?")
+    if kind == "probs" and abs((total := values.float().sum().item()) - 1) > SUM_TOLERANCE:
+        return ValueError(f"row {row} sums to {total:g}; probabilities must sum to 1 within {SUM_TOLERANCE}")
+    return ValueError(f"row {row} gives every real class a probability of 0")

@@ -1,0 +1,93 @@
+"""The one read of the logits that every metric starts from."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from socrates_fast.backends import Backend, check_backend, kernels, resolve
+from socrates_fast.metrics import inputs, oracle
+from socrates_fast.metrics.inputs import Array, Kind
+from socrates_kernels.interface import LAST_ROW, Field, Tally, check_temperature
+
+
+@dataclass(frozen=True)
+class Scanner:
+    """How a model's outputs are to be read."""
+
+    idk: bool
+    kind: Kind
+    temperature: float
+    backend: Backend
+
+    def __post_init__(self) -> None:
+        inputs.check_options(self.idk, self.kind)
+        check_temperature(self.temperature)
+        check_backend(self.backend)
+
+    def scan(
+        self,
+        values: Array,
+        labels: Array | None,
+        *,
+        bins: int = 0,
+        resolution: int = 0,
+        full: bool = False,
+        keep: Collection[Field] = (),
+    ) -> tuple[Tally, dict[Field, Tensor]]:
+        """A fresh tally, on the CPU, and the per-row fields to `keep`. A faulty row is an error."""
+        outputs, given = self.prepare(values, labels)
+        if given is not None and not len(outputs):
+            raise ValueError("there are no rows")
+        tally = Tally.zeros(tally_device(outputs.device), int(bins), int(resolution), full)
+        fields = self.add(outputs, given, tally, 0, keep)
+        tally = tally.to("cpu")
+        self.raise_fault(tally, outputs, given, 0)
+        return tally, fields
+
+    def prepare(self, values: Array, labels: Array | None) -> tuple[Tensor, Tensor | None]:
+        outputs = inputs.as_outputs(values, self.kind)
+        if labels is None:
+            return outputs, None
+        return outputs, inputs.as_integers(labels, len(outputs)).to(outputs.device)
+
+    def add(
+        self,
+        outputs: Tensor,
+        labels: Tensor | None,
+        tally: Tally,
+        first_row: int,
+        keep: Collection[Field] = (),
+    ) -> dict[Field, Tensor]:
+        """Add prepared rows to `tally`, with no host sync."""
+        logits, idk, temperature = (
+            inputs.to_logits(outputs, self.kind),
+            bool(self.idk),
+            float(self.temperature),
+        )
+        name = resolve(self.backend, logits)
+        if not len(logits):
+            none = logits.new_zeros(0, dtype=torch.int64)
+            return oracle.add_rows(logits, none, idk, temperature, tally, none.bool(), keep)
+        if self.kind == "probs":
+            # A probability on a bin's edge must stay there through its rounding, the logarithm and the softmax.
+            tally = tally._replace(
+                slack=max(4 * torch.finfo(logits.dtype).eps, torch.finfo(outputs.dtype).eps / 2)
+            )
+        score_rows = oracle.score_rows if name == "reference" else kernels(name).score_rows
+        return score_rows(logits, labels, idk, temperature, tally, first_row, keep)
+
+    def raise_fault(self, tally: Tally, outputs: Tensor, labels: Tensor | None, first_row: int) -> None:
+        """Name the first faulty row among `outputs`, if the tally marks one."""
+        no_softmax, bad_label = tally.faults.tolist()
+        row = LAST_ROW - max(no_softmax, bad_label)
+        if labels is not None and bad_label and bad_label >= no_softmax:
+            raise inputs.label_error(int(labels[row - first_row]), row, outputs.shape[1] - self.idk)
+        if no_softmax:
+            raise inputs.row_error(outputs[row - first_row], row, self.kind)
+
+
+def tally_device(device: torch.device) -> torch.device:
+    """A tally needs float64, which some devices lack."""
+    return device if device.type == "cuda" else torch.device("cpu")

@@ -1,0 +1,7 @@
+"""The oracle: every definition in plain PyTorch. It shares no arithmetic with the kernels, and checks no input."""
+
+from socrates_fast.reference.losses import focal_loss, gamblers_loss, sat_loss, socrates_loss, softmax
+from socrates_fast.reference.scores import row_scores
+from socrates_fast.reference.views import vote
+
+__all__ = ["focal_loss", "gamblers_loss", "row_scores", "sat_loss", "socrates_loss", "softmax", "vote"]
