@@ -1,8 +1,10 @@
 """Train every method with several seeds on one data set, then compare them.
 
-    python bench/experiments.py --data cifar10 --out runs/cifar10 --jobs 2
+    python bench/experiments.py --data cifar10 --out runs/cifar10 --jobs 2 --views 25
 
 Flags that it does not know go to `socrates-fast train`. Run it again to go on where it stopped.
+Beside the runs it writes comparison.md, comparison.json and plots/, and with --views the scores of each
+method's first seed, as views.json and views/ in that run.
 """
 
 import argparse
@@ -13,7 +15,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-COMMAND = [sys.executable, "-m", "socrates_fast"]
 METHODS = {
     "socrates-paper": ["--loss", "socrates", "--variant", "paper"],
     "socrates-authors": ["--loss", "socrates", "--variant", "authors"],
@@ -21,21 +22,30 @@ METHODS = {
 }
 
 
-def train(folder: Path, flags: list[str], threads: int) -> bool:
-    """Run or resume one training, with its output in a log beside its folder."""
-    if (folder / "report.json").exists():
-        return True
-    started, log = time.perf_counter(), folder.with_suffix(".log")
-    with log.open("a") as output:
+def run(result: Path, arguments: list, threads: int) -> bool:
+    """Run one command. What it prints goes to `result`, and its progress to a log beside that."""
+    started, log = time.perf_counter(), result.with_name(f"{result.name}.log")
+    with result.open("w") as printed, log.open("a") as progress:
         status = subprocess.call(
-            [*COMMAND, "train", "--out", str(folder), "--resume", *flags],
-            stdout=output,
-            stderr=output,
+            [sys.executable, "-m", "socrates_fast", *map(str, arguments)],
+            stdout=printed,
+            stderr=progress,
             env=os.environ | {"OMP_NUM_THREADS": str(threads)},
         )
-    outcome = f"failed, see {log}" if status else "done"
-    print(f"{folder.name}: {outcome} ({time.perf_counter() - started:.0f} s)", file=sys.stderr)
+    outcome = "failed\n" + "\n".join(log.read_text().splitlines()[-5:]) if status else "done"
+    print(f"{result} after {time.perf_counter() - started:.0f} s: {outcome}", file=sys.stderr)
     return status == 0
+
+
+def run_all(commands: dict[Path, list], jobs: int) -> bool:
+    threads = max(1, (os.cpu_count() or 1) // max(1, min(jobs, len(commands))))
+    with ThreadPoolExecutor(jobs) as pool:
+        outcomes = [pool.submit(run, result, arguments, threads) for result, arguments in commands.items()]
+    return all(outcome.result() for outcome in outcomes)
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / "report.json").exists()
 
 
 def main() -> int:
@@ -47,31 +57,39 @@ def main() -> int:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--epochs", type=int, default=20)
-    parser.add_argument("--jobs", type=int, default=1, help="trainings at once")
-    parser.add_argument("--device", default="auto")
+    parser.add_argument("--jobs", type=int, default=1, help="commands at once")
+    parser.add_argument("--views", type=int, help="also score each method's first seed over this many views")
     options, passed_on = parser.parse_known_args()
 
-    common = ["--data", options.data, "--device", options.device, "--epochs", str(options.epochs), *passed_on]
+    out = options.out
+    out.mkdir(parents=True, exist_ok=True)
+    train = ["train", "--resume", "--data", options.data, "--epochs", options.epochs, *passed_on]
     runs = {
-        options.out / f"{method}-{seed}": [*METHODS[method], "--seed", str(seed), *common]
+        out / f"{method}-{seed}": [*METHODS[method], "--seed", seed]
         for seed in range(options.seeds)
         for method in options.methods
     }
-    threads = max(1, (os.cpu_count() or 1) // options.jobs)
-    options.out.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(options.jobs) as pool:
-        succeeded = list(pool.map(lambda folder: train(folder, runs[folder], threads), runs))
+    trainings = {
+        folder.with_suffix(".txt"): [*train, "--out", folder, *flags]
+        for folder, flags in runs.items()
+        if not is_finished(folder)
+    }
+    trained = run_all(trainings, options.jobs)
 
-    finished = [str(folder) for folder, done in zip(runs, succeeded, strict=True) if done]
+    finished = list(filter(is_finished, runs))
     if not finished:
         return 1
-    compare = [*COMMAND, "compare", *finished]
-    with (options.out / "comparison.json").open("w") as file:
-        subprocess.run([*compare, "--json", "--plots", str(options.out)], stdout=file, check=True)
-    with (options.out / "comparison.md").open("w") as file:
-        subprocess.run([*compare, "--markdown"], stdout=file, check=True)
-    print((options.out / "comparison.md").read_text())
-    return 0 if all(succeeded) else 1
+    reports = {
+        out / "comparison.json": ["compare", *finished, "--json", "--plots", out / "plots"],
+        out / "comparison.md": ["compare", *finished, "--markdown"],
+    }
+    for folder in finished:
+        if options.views and folder.name.endswith("-0"):
+            views = ["--views", options.views, "--json", "--plots", folder / "views"]
+            reports[folder / "views.json"] = ["evaluate", folder, *views]
+    reported = run_all(reports, options.jobs)
+    print((out / "comparison.md").read_text())
+    return 0 if trained and reported else 1
 
 
 if __name__ == "__main__":
