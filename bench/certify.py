@@ -52,25 +52,40 @@ def _binary(spread: float, overconfidence: float) -> Model:
     return Model(lambda u: overconfidence * margin(u), lambda u: special.expit(-margin(u)))
 
 
-OVERCONFIDENT = _binary(1.7, 2.5)
+def _many(classes: int, spread: float, overconfidence: float) -> Model:
+    """Normal logits, which the model reports multiplied by `overconfidence`. A cell of u is one input."""
+    logits = spread * np.random.default_rng(0).standard_normal((_CELLS, classes))
+    reported = special.softmax(overconfidence * logits, 1).max(1)
+    error = 1 - special.softmax(logits, 1).max(1)[np.argsort(reported)]
+    return Model(lambda u: u, lambda u: error[(u * _CELLS).astype(int)])
+
+
+def _wavering(u: np.ndarray) -> np.ndarray:
+    """The error whose mean over [u, 1] is 0.1 + 0.003 sin(12 ln(1 − u)), so it often crosses 10%."""
+    phase = 12 * np.log1p(-u)
+    return 0.1 + 0.003 * (np.sin(phase) + 12 * np.cos(phase))
+
+
+_TWO, _TEN = _binary(1.7, 2.5), _many(10, 4.1, 2.5)
 MODELS = {
-    "overconfident": OVERCONFIDENT,
-    "overconfident, 8 distinct scores": Model(lambda u: np.floor(8 * u), OVERCONFIDENT.error),
+    "overconfident, 10 classes": _TEN,
+    "overconfident, 2 classes": _TWO,
+    "8 distinct scores": Model(lambda u: np.floor(8 * u), _TEN.error),
+    "most confident 3% often wrong": Model(_TEN.key, lambda u: np.where(u > 0.97, 0.4, _TEN.error(u))),
     "accurate": _binary(14, 1.5),
-    "useless score, risk just over target": Model(lambda u: u, lambda u: np.full_like(u, 0.1001)),
-    "most confident 3% often wrong": Model(
-        OVERCONFIDENT.key, lambda u: np.where(u > 0.97, 0.3, OVERCONFIDENT.error(u))
-    ),
+    "risk wavers about the target": Model(lambda u: u, _wavering),
+    "risk just over the target": Model(lambda u: u, lambda u: np.full_like(u, 0.1001)),
 }
 CASES = [
-    ("overconfident", 5000, 0.10),
-    ("overconfident", 50_000, 0.10),
-    ("overconfident, 8 distinct scores", 5000, 0.10),
+    ("overconfident, 10 classes", 5000, 0.10),
+    ("overconfident, 10 classes", 500, 0.10),
+    ("overconfident, 2 classes", 5000, 0.10),
+    ("8 distinct scores", 5000, 0.10),
     ("most confident 3% often wrong", 5000, 0.10),
-    ("accurate", 150, 0.05),
     ("accurate", 300, 0.05),
-    ("useless score, risk just over target", 300, 0.10),
-    ("useless score, risk just over target", 5000, 0.10),
+    ("risk wavers about the target", 5000, 0.10),
+    ("risk just over the target", 300, 0.10),
+    ("risk just over the target", 5000, 0.10),
 ]
 
 
@@ -106,4 +121,4 @@ def main(fits: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 4000)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 10_000)

@@ -100,8 +100,8 @@ def evaluate(
 
 
 def _in_chunks(source: Path, chunked: bool | None) -> bool:
-    is_npy = source.suffix.lower() == ".npy" and not source.is_dir()
-    if chunked and not is_npy:
+    is_npy = source.suffix.lower() == ".npy" and source.is_file()
+    if chunked and source.exists() and not is_npy:
         raise ValueError(f"only a .npy file can be read in chunks, not {source}")
     return is_npy and source.stat().st_size > EXACT_BYTES if chunked is None else chunked
 

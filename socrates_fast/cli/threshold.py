@@ -64,7 +64,7 @@ def threshold(
         raise ValueError(f"--out {out} would overwrite the input")
     from socrates_fast.predictions import Confidences
     from socrates_fast.selection import VIEW_SCORES, Selector, UnreachableTarget
-    from socrates_fast.selection.certify import check_target, fit_threshold
+    from socrates_fast.selection.certify import check_target
 
     check_target(risk, coverage, delta)
     if views is not None and score not in VIEW_SCORES:
@@ -76,19 +76,20 @@ def threshold(
             raise ValueError(
                 f"other scores and a temperature need every class's output, which {source} lacks"
             )
-        key, correct, settings = _rank_confidences(data, bool(idk))
+        key, correct, settings = _rank_confidences(data, bool(idk), kind)
     else:
         given = None if fit_temperature else temperature
         key, correct, settings = _rank(data, run, split, score.value, 25 if views is None else views, given)
 
     try:
-        threshold_key, fitted = fit_threshold(key, correct, risk=risk, coverage=coverage, delta=delta)
+        selector = Selector.from_keys(key, correct, risk=risk, coverage=coverage, delta=delta, **settings)
     except UnreachableTarget as error:
         if as_json:
             print(json.dumps({"reachable": False, "reason": str(error)}, indent=2))
         print(error, file=sys.stderr)
         raise typer.Exit(1) from error
-    selector = Selector(threshold_key, fitted=fitted, **settings)
+    fitted = selector.fitted
+    assert fitted is not None
     out = out or (None if run is None else run.selector_path)
     if out is not None:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -103,10 +104,14 @@ def threshold(
         print("add --out FILE to save the selector" if out is None else f"saved to {out}", file=sys.stderr)
 
 
-def _rank_confidences(data: "Confidences", idk: bool) -> "Ranked":
+def _rank_confidences(data: "Confidences", idk: bool, kind: inputs.KindName | None) -> "Ranked":
     from scipy.special import logit
 
-    return logit(data.confidence), data.correct, {"idk": idk}
+    return (
+        logit(data.confidence),
+        data.correct,
+        {"idk": idk, "kind": "logits" if kind is None else kind.value},
+    )
 
 
 def _rank(
@@ -117,9 +122,9 @@ def _rank(
 
     from socrates_fast.metrics import scores
     from socrates_fast.selection import VIEW_SCORES, fit_temperature, vote
-    from socrates_fast.selection.selector import check_score
+    from socrates_fast.selection.selector import check_selection_score
 
-    check_score(score, data.idk)
+    check_selection_score(score, data.idk)
     tunes = np.zeros(len(data.labels), dtype=bool)
     if temperature is None:
         # A bad row is named here, by its number in the whole file.
@@ -134,7 +139,7 @@ def _rank(
     else:
         if run is not None:
             _, voted = inputs.run_views(run, split, views, idk=data.idk, temperature=temperature)
-            settings |= {"views": views}
+            settings |= {"views": views, "flip": run.config.flip}
         elif data.values.ndim == 3:
             voted = vote(data.values, **settings)
             settings |= {"views": len(data.values)}

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-from scipy import signal, stats
+from scipy import signal, special, stats
 
 # Corners lie at every error count up to 50, then 2% apart, so their number grows with ln(rows).
 _GROWTH = 1.02
@@ -41,7 +41,7 @@ class Boundary:
 
 def upper_bound(errors: int, rows: int, level: float) -> float:
     """The exact (Clopper-Pearson) upper limit of an error rate, too low with probability `level`."""
-    return 1.0 if errors == rows else float(stats.beta.isf(level, errors + 1, rows - errors))
+    return 1.0 if errors == rows else float(special.betainccinv(errors + 1, rows - errors, level))
 
 
 def corners(rows: int, risk: float, level: float) -> Boundary:

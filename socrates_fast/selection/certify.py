@@ -10,6 +10,8 @@ from socrates_fast.metrics import rows_for
 MIN_DELTA = 1e-6
 # Keys this close, relative to their size, differ only by float32 rounding. No threshold parts them.
 _ROUNDING = 4e-6
+# The share of delta that stays with the boundary when the fixed sequence runs too.
+_BOUNDARY_SHARE = 0.1
 
 
 class UnreachableTarget(ValueError):
@@ -20,8 +22,8 @@ class UnreachableTarget(ValueError):
 class Fit:
     """What a threshold was asked for, and what it reached on the rows that it was fitted to.
 
-    `bound` is the exact binomial upper limit of the risk at `level`. For a risk target, that is `delta`
-    corrected for the search over thresholds; for a coverage target it is `delta` itself.
+    `bound` is the exact binomial upper limit of the risk at `level`. For a risk target, that is the level of
+    the test that certified the threshold; for a coverage target it is `delta` itself.
     """
 
     target_risk: float | None
@@ -51,37 +53,62 @@ def check_target(risk: float | None, coverage: float | None, delta: float) -> No
 def fit_threshold(
     key: np.ndarray, correct: np.ndarray, *, risk: float | None, coverage: float | None, delta: float
 ) -> tuple[float, Fit]:
-    """Return the threshold key, which accepts `key >= threshold`, and what it reaches."""
+    """Return the threshold key, which accepts `key >= threshold`, and what it reaches. No key is NaN."""
     # SciPy's statistics take a second to import, which a selector in production should not pay.
-    from socrates_fast.selection.boundary import boundary, upper_bound
+    from socrates_fast.selection.boundary import upper_bound
 
     check_target(risk, coverage, delta)
-    if key.ndim != 1 or key.shape != correct.shape:
-        raise ValueError(f"key has shape {key.shape} and correct {correct.shape}; both must be (n,)")
-    if not len(key):
-        raise ValueError("there are no rows to fit a threshold to")
-    if np.isnan(key).any():
-        raise ValueError(f"the key of row {np.isnan(key).argmax()} is NaN")
-
+    # A NumPy or torch scalar would not go into JSON.
+    risk, coverage, delta = risk and float(risk), coverage and float(coverage), float(delta)
     n, order = len(key), np.argsort(-key)
-    key = key[order].astype(np.float64)
-    apart = ~np.isclose(key[:-1], key[1:], rtol=_ROUNDING, atol=_ROUNDING)
-    accepted = np.append(np.flatnonzero(apart) + 1, n)
-    errors = np.cumsum(~correct[order])[accepted - 1]
-
+    key, correct = key[order], correct[order]
+    cuts = _cuts(key)
     if risk is not None:
-        corners = boundary(n, risk, delta)
-        certified = np.flatnonzero(corners.certifies(accepted - errors, errors))
-        if not len(certified):
-            raise UnreachableTarget(_why_unreachable(accepted, errors, risk, delta, corners.level))
-        cut, level = certified[-1], corners.level
+        rows, level = _certify(key, correct, cuts, risk, delta)
     elif coverage is not None:
-        cut, level = np.searchsorted(accepted, rows_for(n, coverage)), delta
+        rows, level = int(cuts[np.searchsorted(cuts, rows_for(n, coverage))]), delta
 
-    rows, wrong = int(accepted[cut]), int(errors[cut])
+    wrong = int((~correct[:rows]).sum())
     bound = upper_bound(wrong, rows, level)
     fit = Fit(risk, coverage, delta, level, n, rows, wrong, rows / n, wrong / rows, bound)
     return (-math.inf if rows == n else _between(float(key[rows - 1]), float(key[rows]))), fit
+
+
+def _cuts(key: np.ndarray) -> np.ndarray:
+    """The numbers of rows that a threshold may accept, given falling keys."""
+    # asinh is linear near 0 and logarithmic beyond, so its steps are absolute and then relative.
+    place = np.arcsinh(key).clip(-1e3, 1e3) / _ROUNDING
+    apart = place[:-1] - place[1:] > 1
+    # Among millions of rows nearly all neighbours are that close, so a long run of them is cut now and then.
+    run_start = np.minimum.accumulate(np.where(np.r_[True, apart], place, np.inf))
+    apart |= np.diff((run_start - place) // 25) > 0
+    return np.append(np.flatnonzero(apart) + 1, len(key))
+
+
+def _certify(
+    key: np.ndarray, correct: np.ndarray, cuts: np.ndarray, risk: float, delta: float
+) -> tuple[int, float]:
+    """The largest certified cut, and the level of the test that certified it.
+
+    Two tests share delta. The fixed sequence pays nothing for the search, but finds nothing if its first rows
+    fail. The boundary tries every threshold, at a lower level.
+    """
+    from socrates_fast.selection.boundary import boundary
+    from socrates_fast.selection.sequence import passing_rows
+
+    n, errors = len(key), np.cumsum(~correct)[cuts - 1]
+    # With fewer than 15 errors expected at the target, one unlucky row would end the sequence.
+    start = max(n / 10, 15 / risk)
+    rows, level = 0, (1 - _BOUNDARY_SHARE) * delta if start <= n / 4 else 0.0
+    if level:
+        passed = passing_rows(key, correct, math.ceil(start), risk, level)
+        rows = int(cuts[(cuts > math.ceil(start)) & (cuts <= passed)].max(initial=0))
+    corners = boundary(n, risk, delta - level)
+    if (reached := int(cuts[corners.certifies(cuts - errors, errors)].max(initial=0))) > rows:
+        return reached, corners.level
+    if not rows:
+        raise UnreachableTarget(_why_unreachable(cuts, errors, risk, delta, corners.level))
+    return rows, level
 
 
 def _between(above: float, below: float) -> float:

@@ -12,14 +12,17 @@ from torch import Tensor, nn
 from socrates_fast import storage
 from socrates_fast.backends import Backend
 from socrates_fast.metrics import Array, Kind, Score, Scores, scores
-from socrates_fast.metrics.inputs import as_labels
+from socrates_fast.metrics.inputs import as_labels, as_scored, as_tensor, check_count, check_options
+from socrates_fast.metrics.scores import check_score
 from socrates_fast.selection.certify import Fit, check_target, fit_threshold
 from socrates_fast.selection.keys import portable_scores
+from socrates_fast.selection.views import Views
 from socrates_fast.selection.voting import MAX_VIEWS, VIEW_SCORES, ViewScore, Vote, tally, vote
+from socrates_kernels.interface import MAX_COLUMNS, check_temperature
 
 SelectionScore = Literal[Score, ViewScore]
 FORMAT, VERSION = "socrates-fast selector", 1
-_SETTINGS = ("idk", "score", "kind", "temperature", "columns", "views", "classes")
+_SETTINGS = ("idk", "score", "kind", "temperature", "columns", "views", "flip", "classes")
 
 
 class Decision(NamedTuple):
@@ -36,6 +39,7 @@ class Selector(nn.Module):
     It is made of plain torch ops and holds no tensors, so it runs on any device, survives `.half()`, and goes
     through `torch.export` and ONNX with a dynamic batch size. `threshold_key` is the threshold's log-odds.
     `columns` and `views`, where known, are the shape that it was fitted on, and it refuses any other.
+    `flip` records whether those views were mirrored, for `make_views`.
     """
 
     def __init__(
@@ -48,26 +52,28 @@ class Selector(nn.Module):
         temperature: float = 1.0,
         columns: int | None = None,
         views: int | None = None,
+        flip: bool = True,
         classes: Sequence[str] | None = None,
         fitted: Fit | None = None,
     ) -> None:
         super().__init__()
-        check_score(score, idk)
-        if kind not in get_args(Kind):
-            raise ValueError(f"kind is {kind!r}; it must be 'logits' or 'probs'")
+        check_options(idk, kind)
+        check_selection_score(score, idk)
+        check_temperature(temperature)
         if math.isnan(threshold_key):
             raise ValueError("the threshold is NaN")
-        if not 0 < temperature < math.inf:
-            raise ValueError(f"temperature is {temperature}; it must be positive and finite")
-        if columns is not None and not (isinstance(columns, int) and columns >= 2):
-            raise ValueError(f"columns is {columns!r}; it must be a whole number from 2 up")
-        if views is not None and not (score in VIEW_SCORES and views in range(1, MAX_VIEWS + 1)):
-            raise ValueError(f"views is {views!r}; it must be from 1 to {MAX_VIEWS}, with a view score")
+        if columns is not None:
+            check_count("columns", columns, 2, MAX_COLUMNS)
+        if views is not None:
+            check_count("views", views, 1, MAX_VIEWS)
+            if score not in VIEW_SCORES:
+                raise ValueError(f"views go with a score of {', '.join(VIEW_SCORES)}, not {score}")
         if classes is not None and columns is not None and len(classes) != columns - idk:
             raise ValueError(f"there are {len(classes)} class names for {columns - idk} classes")
         self.threshold_key, self.temperature = float(threshold_key), float(temperature)
         self.idk, self.score, self.kind = bool(idk), score, kind
-        self.columns, self.views, self.fitted = columns, views, fitted
+        self.columns, self.views = columns and int(columns), views and int(views)
+        self.flip, self.fitted = bool(flip), fitted
         self.classes = None if classes is None else [str(name) for name in classes]
 
     @property
@@ -89,6 +95,7 @@ class Selector(nn.Module):
         temperature: float = 1.0,
         kind: Kind = "logits",
         classes: Sequence[str] | None = None,
+        flip: bool = True,
         backend: Backend = "auto",
     ) -> Self:
         """Fit a threshold to held-out predictions; `.fitted` says what it reached.
@@ -99,7 +106,8 @@ class Selector(nn.Module):
         View scores take logits of shape (views, n, columns).
         """
         check_target(risk, coverage, delta)
-        check_score(score, idk)
+        check_selection_score(score, idk)
+        logits = as_tensor(logits, kind)
         settings: dict[str, Any] = {"idk": idk, "kind": kind, "temperature": temperature}
         scanned: Scores | Vote
         if score in VIEW_SCORES:
@@ -110,9 +118,31 @@ class Selector(nn.Module):
             prediction = scanned.prediction
         columns = logits.shape[-1]
         correct = prediction.cpu() == as_labels(labels, len(prediction), columns - idk).cpu()
-        key = scanned.key(score).detach().cpu().numpy()  # type: ignore[arg-type]
-        threshold_key, fitted = fit_threshold(key, correct.numpy(), risk=risk, coverage=coverage, delta=delta)
-        return cls(threshold_key, score=score, columns=columns, classes=classes, fitted=fitted, **settings)
+        settings |= {"score": score, "columns": columns, "classes": classes, "flip": flip}
+        key = scanned.key(score)  # type: ignore[arg-type]
+        return cls.from_keys(key, correct, risk=risk, coverage=coverage, delta=delta, **settings)
+
+    @classmethod
+    def from_keys(
+        cls,
+        key: Array,
+        correct: Array,
+        *,
+        risk: float | None = None,
+        coverage: float | None = None,
+        delta: float = 0.05,
+        **settings: Any,
+    ) -> Self:
+        """`fit`, from each row's ranking key and whether it is right. `settings` are the constructor's."""
+        keys, outcomes = as_scored(key, correct, "key")
+        threshold_key, fitted = fit_threshold(
+            keys.cpu().double().numpy(), outcomes.cpu().numpy(), risk=risk, coverage=coverage, delta=delta
+        )
+        return cls(threshold_key, fitted=fitted, **settings)
+
+    def make_views(self, count: int | None = None) -> Views:
+        """The default views as it was fitted on them. `count` serves where it does not know theirs."""
+        return Views(self.views or count or 25, flip=self.flip)
 
     def forward(self, logits: Tensor) -> Decision:
         """Decide on (n, columns) logits, or (views, n, columns) for a view score.
@@ -120,8 +150,7 @@ class Selector(nn.Module):
         The confidence is max q, or for a view score its least value over the majority. An input with a NaN
         is never accepted.
         """
-        if not isinstance(logits, Tensor):
-            logits = torch.tensor(logits)
+        logits = logits if isinstance(logits, Tensor) else as_tensor(logits, self.kind)
         self._check_shape(logits)
         scanned = portable_scores(logits, idk=self.idk, kind=self.kind, temperature=self.temperature)
         # Checked apart from the keys, because a NaN may be outvoted, sit in idk, or be dropped by ONNX's max.
@@ -164,10 +193,11 @@ class Selector(nn.Module):
         """Read a selector that `save` wrote. It accepts exactly the same rows."""
         content = storage.read_json(path, FORMAT, VERSION)
         try:
-            if not isinstance(content["idk"], bool):
-                raise ValueError("idk must be true or false")
-            if not isinstance(content["classes"], list | None):
-                raise ValueError("classes must be a list or null")
+            if not (isinstance(content["idk"], bool) and isinstance(content["flip"], bool)):
+                raise ValueError("idk and flip must be true or false")
+            names = [] if content["classes"] is None else content["classes"]
+            if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+                raise ValueError("classes must be a list of names, or null")
             selector = cls(
                 float(content["threshold_key"]),
                 **{name: content[name] for name in _SETTINGS},
@@ -185,9 +215,8 @@ class Selector(nn.Module):
         return f"{self.score} >= {self.threshold:.9g}, temperature={self.temperature:g}, idk={self.idk}"
 
 
-def check_score(score: str, idk: bool) -> None:
-    """Refuse an unknown score, and the idk score of a model with no idk output."""
+def check_selection_score(score: str, idk: bool) -> None:
     if score not in get_args(SelectionScore):
         raise ValueError(f"score is {score!r}; it must be one of {', '.join(get_args(SelectionScore))}")
-    if score == "idk" and not idk:
-        raise ValueError("the idk score needs a model with an idk output; use confidence or gap")
+    if score not in VIEW_SCORES:
+        check_score(score, idk)

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from socrates_fast.backends import Backend
 from socrates_fast.metrics import Kind, Scores, scores
+from socrates_fast.metrics.inputs import check_count
 from socrates_fast.selection.voting import MAX_VIEWS, Vote, tally
 
 Transform = Callable[[Tensor], Tensor]
@@ -30,8 +31,7 @@ class Views:
     def __init__(
         self, count: int = 25, *, seed: int = 0, flip: bool = True, transform: Transform | None = None
     ) -> None:
-        if not 1 <= count <= MAX_VIEWS:
-            raise ValueError(f"views is {count}; it must be from 1 to {MAX_VIEWS}, the original included")
+        check_count("views", count, 1, MAX_VIEWS)
         self.count, self.seed, self.flip, self.transform = count, seed, flip, transform
         # Python promises the same random() for a seed in every release, and a saved selector relies on that.
         generator = random.Random(seed)
@@ -91,7 +91,7 @@ def score_views(
     `inputs` is a tensor, taken `batch_size` rows at a time, or an iterable of batches. A module runs in
     evaluation mode, on its own device. Only one view of one batch has its logits in memory at a time.
     """
-    views = Views(views) if isinstance(views, int) else views
+    views = views if isinstance(views, Views) else Views(views)
     device = next((p.device for p in model.parameters()), None) if isinstance(model, nn.Module) else None
     originals: list[Scores] = []
     votes: list[Vote] = []

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from socrates_fast.backends import Backend
 from socrates_fast.metrics import Array, Kind, scores
+from socrates_fast.metrics.inputs import as_tensor
 
 ViewScore = Literal["min_confidence", "min_gap", "gap_at_min_confidence"]
 VIEW_SCORES: tuple[ViewScore, ...] = get_args(ViewScore)
@@ -73,6 +74,7 @@ def vote(
 
     The majority label wins, and between tied labels the one that the earliest view gives.
     """
+    view_logits = as_tensor(view_logits, "view logits")
     if view_logits.ndim != 3 or not 1 <= len(view_logits) <= MAX_VIEWS:
         raise ValueError(
             f"view logits have shape {tuple(view_logits.shape)}; "

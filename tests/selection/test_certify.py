@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from bench.certify import DELTA, MODELS, OVERCONFIDENT, simulate
+from bench.certify import DELTA, MODELS, simulate
 from socrates_fast.selection import UnreachableTarget
 from socrates_fast.selection.certify import fit_threshold
+from socrates_fast.selection.sequence import passing_rows
 
 
 def fit(key, correct=None, *, risk=None, coverage=None, delta=0.05):
@@ -17,24 +18,47 @@ def fit(key, correct=None, *, risk=None, coverage=None, delta=0.05):
 
 
 def test_an_overconfident_model_keeps_most_of_the_best_coverage():
-    assert OVERCONFIDENT.truth[2][0] == pytest.approx(0.25, abs=0.01)
-    outcome = simulate(OVERCONFIDENT, 5000, 0.1, fits=300)
+    model = MODELS["overconfident, 10 classes"]
+    assert model.truth[2][0] == pytest.approx(0.25, abs=0.01)
+    outcome = simulate(model, 5000, 0.1, fits=1000)
     assert outcome.missed <= DELTA
-    assert outcome.coverage >= 0.85 * OVERCONFIDENT.best_coverage(0.1)
+    assert outcome.coverage >= 0.85 * model.best_coverage(0.1)
 
 
-@pytest.mark.parametrize("name", ["overconfident, 8 distinct scores", "most confident 3% often wrong"])
+@pytest.mark.parametrize("name", ["8 distinct scores", "most confident 3% often wrong"])
 def test_ties_and_confident_errors_break_nothing(name):
-    outcome = simulate(MODELS[name], 5000, 0.1, fits=200)
+    outcome = simulate(MODELS[name], 5000, 0.1, fits=100)
     assert outcome.missed <= DELTA
     assert outcome.reached > 0.5
 
 
-def test_the_worst_case_misses_no_more_than_delta():
-    # Here every threshold is a miss and the bound is tight, so allow the sampling error of the simulation.
+@pytest.mark.parametrize("name", ["risk just over the target", "risk wavers about the target"])
+@pytest.mark.parametrize("rows", [400, 1000])
+def test_the_worst_cases_miss_no_more_than_delta(name, rows):
+    # Here the bound is tight, so allow the sampling error of the simulation.
     fits = 1000
-    outcome = simulate(MODELS["useless score, risk just over target"], 500, 0.1, fits)
+    outcome = simulate(MODELS[name], rows, 0.1, fits)
     assert 0 < outcome.missed * fits <= stats.binom.isf(0.01, fits, DELTA)
+
+
+def test_the_sequence_stops_at_the_first_failure():
+    correct = np.random.default_rng(0).random(1000) > np.linspace(0, 0.4, 1000)
+    p_values = stats.binom.cdf(np.cumsum(~correct), np.arange(1, 1001), 0.1)
+    first_failure = 100 + np.argmax(p_values[99:] > 0.05)
+    assert passing_rows(-np.arange(1000.0), correct, 100, 0.1, 0.05) == first_failure - 1 > 100
+    correct[:20] = False
+    assert passing_rows(-np.arange(1000.0), correct, 100, 0.1, 0.05) == 0
+
+
+def test_the_order_of_tied_rows_does_not_matter():
+    generator = np.random.default_rng(0)
+    key = generator.integers(6, size=3000)
+    correct = generator.random(3000) > 0.3 - 0.05 * key
+    fits = [
+        fit(key[order], correct[order], risk=0.1) for order in (np.argsort(correct), np.argsort(~correct))
+    ]
+    assert fits[0] == fits[1] == fit(key, correct, risk=0.1)
+    assert fits[0][1].level > 0.04
 
 
 def test_a_few_hundred_rows_certify_an_accurate_model():
@@ -84,6 +108,10 @@ def test_coverage_is_read_as_a_decimal():
 def test_keys_that_differ_by_rounding_stay_together():
     threshold, reached = fit([3, 1 + 2e-7, 1, -1], coverage=0.5)
     assert (threshold, reached.accepted) == (0, 3)
+
+
+def test_densely_packed_keys_are_still_cut():
+    assert fit(np.arange(100_000) * 1e-6, coverage=0.5)[1].coverage == pytest.approx(0.5, abs=2e-3)
 
 
 @pytest.mark.parametrize("key", [[math.inf, 3], [3, -math.inf], [math.inf, -math.inf], [math.inf, 1e30]])

@@ -36,7 +36,8 @@ def test_the_zoom_keeps_one_right_closed_bin():
 
 
 def test_each_score_is_judged_by_its_own_labels():
-    logits, labels = torch.randn(300, 5) + torch.randn(5, 300, 5), torch.randint(4, (300,))
+    clean = torch.randn(300, 5)
+    logits, labels = clean + torch.randn(5, 300, 5), clean[:, :4].argmax(1)
     voted = sf.vote(logits, idk=True)
     rankings = sf.compare_scores(sf.scores(logits[0], idk=True), labels, classes=4, vote=voted, zoom_at=0.5)
     for name in ("confidence", "gap", "idk"):
@@ -44,7 +45,7 @@ def test_each_score_is_judged_by_its_own_labels():
             sf.risk_coverage(logits[0], labels, idk=True, score=name).aurc
         )
     right = voted.label == labels
-    assert rankings["min_gap"].accuracy == right.double().mean() != rankings["gap"].accuracy
+    assert rankings["min_gap"].accuracy == right.double().mean().item() > rankings["gap"].accuracy
     assert rankings["min_gap"].curve.aurc == pytest.approx(
         sf.RiskCoverage.from_scores(voted.min_gap, right).aurc
     )

@@ -38,8 +38,11 @@ def hard_rows():
 def test_portable_scores_match_the_oracle(idk):
     logits = hard_rows()
     got = portable_scores(logits, idk=idk, kind="logits", temperature=1.7)
-    expected = sf.reference.scores(logits.double(), idk=idk, temperature=1.7)
-    torch.testing.assert_close(tuple(got), tuple(expected), check_dtype=False, rtol=1e-6, atol=1e-6)
+    expected = sf.reference.row_scores(logits.double(), got.prediction, idk=idk, temperature=1.7)
+    for name in got._fields[: 4 + idk]:
+        torch.testing.assert_close(
+            getattr(got, name), getattr(expected, name), check_dtype=False, rtol=1e-6, atol=1e-6
+        )
 
 
 @pytest.mark.parametrize("score", SCORES)
@@ -152,6 +155,8 @@ def test_the_stored_sample_opens():
         ({"score": "__class__"}, "score is"),
         ({"temperature": 0}, "temperature"),
         ({"idk": "false"}, "true or false"),
+        ({"classes": [{}, 1]}, "list of names"),
+        ({"views": 3}, "views go with"),
         ({"classes": ["one"]}, "1 class names for 2"),
         ({"columns": 2.5}, "columns"),
         ({"fitted": [1]}, "damaged"),
