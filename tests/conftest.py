@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from socrates_fast import backends
+from socrates_kernels.cpu import INSTRUCTION_SETS, CpuKernels
+
 # Triton reads this when a kernel is defined, so it must be set before the kernels are imported.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -25,9 +28,13 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["reference", "cpu", "triton"])
-def backend(request):
-    return request.param
+@pytest.fixture(params=["reference", "cpu", *(f"cpu-{name}" for name in INSTRUCTION_SETS[1:]), "triton"])
+def backend(request, monkeypatch):
+    """Each backend's name, and "cpu" again for each lesser instruction set that this processor runs."""
+    name, _, instruction_set = request.param.partition("-")
+    if instruction_set:
+        monkeypatch.setitem(backends._loaded, "cpu", CpuKernels(instruction_set))
+    return name
 
 
 @pytest.fixture

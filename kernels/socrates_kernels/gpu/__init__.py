@@ -1,0 +1,193 @@
+"""The Triton kernels, and the launches that make up each function of `interface.Kernels`."""
+
+import math
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from socrates_kernels.gpu import shapes
+from socrates_kernels.gpu.forward import INDEX, TARGETS, WEIGHT, finish_loss, loss_rows
+from socrates_kernels.gpu.gradient import loss_gradient
+from socrates_kernels.gpu.planes import PREDICTION, SCANNED_PER_ROW
+from socrates_kernels.gpu.scores import CHECKED, FLOAT_FIELDS, LENIENT, UNLABELLED, scan_logits, tally_rows
+from socrates_kernels.gpu.shapes import shape_for
+from socrates_kernels.gpu.softmax import softmax_rows
+from socrates_kernels.interface import NONE, SAVED_PER_ROW, Field, LossSpec, Tally
+
+_FINISH_BLOCK, _FINISH_PROGRAMS, _TALLY_ROWS, _WARPS = 1024, 128, 1024, 8
+
+
+def _blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def _packed(tensor: Tensor) -> bool:
+    """Whether each row is aligned like the same row of a fresh tensor."""
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+
+
+class GpuKernels:
+    """In place of an absent tensor, a kernel gets another of the same dtype, and a flag not to touch it."""
+
+    def loss_forward(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        targets: Tensor | None,
+        index: Tensor | None,
+        weight: Tensor | None,
+        spec: LossSpec,
+        tally: Tally | None,
+    ) -> tuple[Tensor, Tensor]:
+        (rows, columns), (row_stride, stride), device = logits.shape, logits.stride(), logits.device
+        alone = columns <= shapes.ALONE[-1].widest and rows <= shapes.ALONE[-1].rows
+        shape = shape_for(shapes.ALONE if alone else shapes.LOSS, columns)
+        programs, classes = _blocks(rows, shape.rows), columns - spec.idk
+        loss = torch.empty(rows if spec.reduction == NONE else (), dtype=torch.float32, device=device)
+        saved = torch.empty(SAVED_PER_ROW * rows + 1, dtype=torch.int32, device=device)
+        pending = loss if alone else torch.empty(rows + 2 * programs, dtype=torch.float64, device=device)
+        scanned = saved if tally is None else saved.new_empty(SCANNED_PER_ROW, rows)
+
+        given = TARGETS.value * (targets is not None) + INDEX.value * (index is not None)
+        given += WEIGHT.value * (weight is not None)
+        num_targets, momentum = (0, 1.0) if targets is None else (targets.numel(), spec.momentum)
+        index, targets = labels if index is None else index, loss if targets is None else targets
+        loss_rows.launch(
+            programs,
+            shape.warps,
+            (*shape.constants(logits.itemsize), stride == 1 or not shape.groups, alone, tally is not None),
+            *(
+                logits,
+                labels,
+                index,
+                targets,
+                loss if weight is None else weight,
+                loss,
+                saved,
+                pending,
+                scanned,
+            ),
+            *(rows, row_stride, stride, num_targets, spec.ignore_index, classes, given),
+            *(
+                spec.rule,
+                int(spec.idk),
+                spec.reduction,
+                spec.gamma,
+                momentum,
+                1 - momentum,
+                math.log(spec.reward),
+            ),
+        )
+        if not alone:
+            finish_loss.launch(
+                min(_blocks(rows, _FINISH_BLOCK), _FINISH_PROGRAMS) if num_targets else 1,
+                _WARPS,
+                (_FINISH_BLOCK,),
+                *(pending, index, targets, loss, saved, rows, programs, num_targets, given, spec.reduction),
+            )
+        if tally is not None:
+            numbers = (0, spec.ignore_index, classes, int(spec.idk), LENIENT.value, 0)
+            _tally(scanned, labels, tally, loss, numbers, 1.0)
+        return loss, saved
+
+    def loss_backward(self, logits: Tensor, saved: Tensor, upstream: Tensor, idk: bool) -> Tensor:
+        (rows, columns), gradient = (
+            logits.shape,
+            torch.empty_like(logits, memory_format=torch.contiguous_format),
+        )
+        shape = shape_for(shapes.GRADIENT, columns)
+        constants = shape.constants(logits.itemsize)
+        blocks = _blocks(columns - idk, constants[2]) if shape.groups else 1
+        loss_gradient.launch(
+            _blocks(rows, shape.rows) * blocks,
+            shape.warps,
+            (*constants, not shape.groups or _packed(logits)),
+            *(logits, gradient, saved, upstream, rows, *logits.stride()),
+            *(upstream.stride(0) if upstream.ndim else 0, columns, columns - idk, blocks),
+        )
+        return gradient
+
+    def softmax_forward(self, logits: Tensor, temperature: float) -> Tensor:
+        return _softmax(logits, None, temperature)
+
+    def softmax_backward(self, logits: Tensor, upstream: Tensor, temperature: float) -> Tensor:
+        return _softmax(logits, upstream, temperature)
+
+    def score_rows(
+        self,
+        logits: Tensor,
+        labels: Tensor | None,
+        idk: bool,
+        temperature: float,
+        tally: Tally,
+        first_row: int,
+        keep: Collection[Field],
+    ) -> dict[Field, Tensor]:
+        (rows, columns), (row_stride, stride) = logits.shape, logits.stride()
+        shape, scanned = (
+            shape_for(shapes.SCORES, columns),
+            logits.new_empty(SCANNED_PER_ROW, rows, dtype=torch.int32),
+        )
+        mode, given = (UNLABELLED.value, tally.words) if labels is None else (CHECKED.value, labels)
+        scan_logits.launch(
+            _blocks(rows, shape.rows),
+            shape.warps,
+            (*shape.constants(logits.itemsize), stride == 1 or not shape.groups),
+            *(
+                logits,
+                given,
+                scanned,
+                rows,
+                row_stride,
+                stride,
+                columns - idk,
+                int(idk),
+                mode,
+                1 / temperature,
+            ),
+        )
+        names = [name for name in FLOAT_FIELDS if name in keep]
+        floats = logits.new_empty(len(names), rows, dtype=torch.float32)
+        wanted = sum(1 << FLOAT_FIELDS.index(name) for name in names)
+        _tally(
+            scanned, given, tally, floats, (first_row, 0, columns - idk, int(idk), mode, wanted), temperature
+        )
+
+        fields: dict[Field, Tensor] = {name: floats[place] for place, name in enumerate(names)}
+        if "prediction" in keep:
+            fields["prediction"] = scanned[PREDICTION.value].long()
+        if "correct" in keep:
+            fields["correct"] = scanned[PREDICTION.value] == (-1 if labels is None else labels)
+        return fields
+
+
+def _tally(
+    scanned: Tensor,
+    labels: Tensor,
+    tally: Tally,
+    fields: Tensor,
+    numbers: tuple[int, ...],
+    temperature: float,
+) -> None:
+    rows = scanned.shape[1]
+    tally_rows.launch(
+        _blocks(rows, _TALLY_ROWS),
+        _WARPS,
+        (_TALLY_ROWS,),
+        *(scanned, labels, tally.words, fields, rows, *numbers),
+        *(tally.bins, tally.resolution, int(tally.full), 1 + tally.slack, 1 / temperature),
+    )
+
+
+def _softmax(logits: Tensor, upstream: Tensor | None, temperature: float) -> Tensor:
+    (rows, columns), result = logits.shape, torch.empty_like(logits, memory_format=torch.contiguous_format)
+    shape, given = shape_for(shapes.SOFTMAX, columns), logits if upstream is None else upstream
+    aligned = not shape.groups or (_packed(logits) and _packed(given))
+    softmax_rows.launch(
+        _blocks(rows, shape.rows),
+        shape.warps,
+        (*shape.constants(logits.itemsize), aligned, upstream is not None),
+        *(logits, given, result, rows, *logits.stride(), columns, 1 / temperature),
+    )
+    return result
