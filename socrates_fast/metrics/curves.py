@@ -21,9 +21,9 @@ MAX_RESOLUTION = 2**20
 _ROUNDING = 1e-10  # More than the error of the harmonic sums, so that the bounds hold in floating point too.
 
 
-def rows_for(n: int, coverage: float) -> int:
+def rows_for(n: int, coverage: float | Tensor) -> int:
     """⌈n · coverage⌉, with the coverage read as a decimal: in floating point 10000 × 0.07 exceeds 700."""
-    return math.ceil(n * Fraction(str(coverage)))
+    return math.ceil(n * Fraction(str(coverage.cpu().numpy() if isinstance(coverage, Tensor) else coverage)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,11 +101,8 @@ class RiskCoverage:
             return self.aurc, self.aurc
         wrong = _steps(self.errors)
         right = _steps(self.accepted) - wrong
-        errors, rows = (
-            (self.errors - wrong).astype(np.float64),
-            self.accepted - wrong - right,
-        )  # above the bin
-        # At best the right rows tie at the top, and the wrong ones follow one by one. At worst it is the reverse.
+        errors, rows = self.errors - wrong, self.accepted - wrong - right  # above the bin
+        # At best the right rows tie at the top and the wrong ones follow one by one; at worst, the reverse.
         best = right * errors / np.maximum(rows + right, 1)
         best += wrong - (rows + right - errors) * _harmonic(rows + right, wrong)
         worst = (errors + wrong) * (wrong / np.maximum(rows + wrong, 1) + _harmonic(rows + wrong, right))

@@ -16,12 +16,13 @@ SUM_TOLERANCE = 0.01
 
 def as_tensor(values: Array, name: str) -> Tensor:
     if isinstance(values, Tensor):
-        return values.detach()
+        return values.detach().resolve_neg()
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must be numbers, not {array.dtype}")
-    # torch takes no foreign byte order, no negative stride and nothing read-only.
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CAW"))
+    # torch takes no long double, no foreign byte order, no negative stride and nothing read-only.
+    dtype = np.dtype(np.float64) if array.dtype.char == "g" else array.dtype.newbyteorder("=")
+    return torch.from_numpy(np.require(array, dtype, "CAW"))
 
 
 def check_options(idk: bool, kind: Kind) -> None:
@@ -57,14 +58,17 @@ def to_logits(outputs: Tensor, kind: Kind) -> Tensor:
     return wide.log().masked_fill_((wide.sum(1, keepdim=True) - 1).abs() > SUM_TOLERANCE, torch.nan)
 
 
-def as_logits(values: Array, *, idk: bool, kind: Kind) -> Tensor:
-    """Logits, whatever the `kind`, with every row checked. For callers that run no scan."""
+def as_logits(values: Array, *, idk: bool, kind: Kind, numbers: np.ndarray | None = None) -> Tensor:
+    """Logits, whatever the `kind`, with every row checked. For callers that run no scan.
+
+    Where the rows were picked from a larger whole, an error names a row by its entry in `numbers`.
+    """
     check_options(idk, kind)
     outputs = as_outputs(values, kind)
     logits = to_logits(outputs, kind)
     if (faulty := ~has_softmax(logits, idk)).any():
         row = int(faulty.nonzero()[0])
-        raise row_error(outputs[row], row, kind)
+        raise row_error(outputs[row], row if numbers is None else int(numbers[row]), kind)
     return logits
 
 
@@ -79,9 +83,9 @@ def as_integers(labels: Array, rows: int) -> Tensor:
         raise ValueError(f"labels have shape {tuple(values.shape)}; expected one class number for each row")
     if len(values) != rows:
         raise ValueError(f"there are {rows} rows but {len(values)} labels")
-    if values.is_floating_point() and (broken := values.frac() != 0).any():
+    if values.is_floating_point() and (broken := values.long() != values).any():
         row = int(broken.nonzero()[0])
-        raise ValueError(f"label {values[row].item():g} in row {row} is not an integer")
+        raise ValueError(f"label {values[row].item():g} in row {row} is not an integer class number")
     return values.long().contiguous()
 
 

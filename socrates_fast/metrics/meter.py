@@ -39,12 +39,8 @@ class Meter:
         check_count("bins", bins, 1, MAX_BINS)
         check_count("resolution", resolution, 1, MAX_RESOLUTION)
         self._scanner = Scanner(idk, kind, temperature, backend)
-        self.idk, self.bins, self.resolution, self._group = (
-            bool(idk),
-            int(bins),
-            int(resolution),
-            process_group,
-        )
+        self.idk, self.bins, self.resolution = bool(idk), int(bins), int(resolution)
+        self._group = process_group
         # Rows that all ranks already have stay apart, so that a second sync does not count them again.
         self._own: Tally | None = None
         self._synced = self._zeros(torch.device("cpu"))

@@ -29,7 +29,7 @@ class Scanner:
     def scan(
         self,
         values: Array,
-        labels: Array | None,
+        labels: Array,
         *,
         bins: int = 0,
         resolution: int = 0,
@@ -38,18 +38,18 @@ class Scanner:
     ) -> tuple[Tally, dict[Field, Tensor]]:
         """A fresh tally, on the CPU, and the per-row fields to `keep`. A faulty row is an error."""
         outputs, given = self.prepare(values, labels)
-        if given is not None and not len(outputs):
+        if not len(outputs):
             raise ValueError("there are no rows")
         tally = Tally.zeros(tally_device(outputs.device), int(bins), int(resolution), full)
-        fields = self.add(outputs, given, tally, 0, keep)
-        tally = tally.to("cpu")
-        self.raise_fault(tally, outputs, given, 0)
-        return tally, fields
+        return self._checked(outputs, given, tally, keep)
 
-    def prepare(self, values: Array, labels: Array | None) -> tuple[Tensor, Tensor | None]:
+    def scan_unlabelled(self, values: Array, keep: Collection[Field]) -> dict[Field, Tensor]:
+        """The per-row fields to `keep`, of those that need no label."""
         outputs = inputs.as_outputs(values, self.kind)
-        if labels is None:
-            return outputs, None
+        return self._checked(outputs, None, Tally.zeros(tally_device(outputs.device), 0, 0, False), keep)[1]
+
+    def prepare(self, values: Array, labels: Array) -> tuple[Tensor, Tensor]:
+        outputs = inputs.as_outputs(values, self.kind)
         return outputs, inputs.as_integers(labels, len(outputs)).to(outputs.device)
 
     def add(
@@ -61,20 +61,16 @@ class Scanner:
         keep: Collection[Field] = (),
     ) -> dict[Field, Tensor]:
         """Add prepared rows to `tally`, with no host sync."""
-        logits, idk, temperature = (
-            inputs.to_logits(outputs, self.kind),
-            bool(self.idk),
-            float(self.temperature),
-        )
+        logits = inputs.to_logits(outputs, self.kind)
+        idk, temperature = bool(self.idk), float(self.temperature)
         name = resolve(self.backend, logits)
         if not len(logits):
             none = logits.new_zeros(0, dtype=torch.int64)
             return oracle.add_rows(logits, none, idk, temperature, tally, none.bool(), keep)
         if self.kind == "probs":
-            # A probability on a bin's edge must stay there through its rounding, the logarithm and the softmax.
-            tally = tally._replace(
-                slack=max(4 * torch.finfo(logits.dtype).eps, torch.finfo(outputs.dtype).eps / 2)
-            )
+            # A probability on a bin's edge must stay there through its rounding, the log and the softmax.
+            slack = max(8 * torch.finfo(logits.dtype).eps, torch.finfo(outputs.dtype).eps / 2)
+            tally = tally._replace(slack=slack)
         score_rows = oracle.score_rows if name == "reference" else kernels(name).score_rows
         return score_rows(logits, labels, idk, temperature, tally, first_row, keep)
 
@@ -86,6 +82,14 @@ class Scanner:
             raise inputs.label_error(int(labels[row - first_row]), row, outputs.shape[1] - self.idk)
         if no_softmax:
             raise inputs.row_error(outputs[row - first_row], row, self.kind)
+
+    def _checked(
+        self, outputs: Tensor, labels: Tensor | None, tally: Tally, keep: Collection[Field]
+    ) -> tuple[Tally, dict[Field, Tensor]]:
+        fields = self.add(outputs, labels, tally, 0, keep)
+        tally = tally.to("cpu")
+        self.raise_fault(tally, outputs, labels, 0)
+        return tally, fields
 
 
 def tally_device(device: torch.device) -> torch.device:

@@ -43,7 +43,7 @@ def scores(
 ) -> Scores:
     """Score each row. The prediction is the first largest real class, and never idk."""
     keep: list[Field] = ["prediction", "confidence", *(KEY_FIELDS[name] for name in score_names(idk))]
-    _, fields = Scanner(idk, kind, temperature, backend).scan(logits, None, keep=keep)
+    fields = Scanner(idk, kind, temperature, backend).scan_unlabelled(logits, keep)
     return Scores(*(fields[name] for name in keep))
 
 

@@ -1,4 +1,4 @@
-"""The oracle: every definition in plain PyTorch. It shares no arithmetic with the kernels, and checks no input."""
+"""The oracle: the definitions in plain PyTorch, with no input checks and none of the kernels' arithmetic."""
 
 from socrates_fast.reference.losses import focal_loss, gamblers_loss, sat_loss, socrates_loss, softmax
 from socrates_fast.reference.scores import row_scores

@@ -16,7 +16,7 @@ def widened(logits: Tensor) -> Tensor:
 def weighted(weight: Tensor, log_p: Tensor) -> Tensor:
     """weight · log_p, where a zero weight times ln 0 is 0, in the gradient too."""
     impossible = log_p == -torch.inf
-    return weight * log_p.masked_fill(impossible, 0) + torch.where(impossible & (weight != 0), -torch.inf, 0)
+    return (weight * log_p.masked_fill(impossible, 0)).masked_fill(impossible & (weight != 0), -torch.inf)
 
 
 class Batch:
@@ -59,8 +59,10 @@ class Batch:
         scale = torch.ones_like(loss) if weight is None else weight.to(loss.dtype)[self.y]
         scale = scale.masked_fill(self.ignored, 0)
         loss = 0 - weighted(scale, -loss)
-        # An infinite loss must reach the gradient, so that a gradient scaler skips the step.
-        loss = loss * torch.where(loss.isfinite(), 1, torch.inf)
+        # A non-finite loss must reach the gradient, so that a gradient scaler skips the step. The masks above
+        # would stop it, so it goes by way of a term that is 0.
+        zero = (0 * self.z[:, 0]).nan_to_num()
+        loss = (loss + zero) * torch.ones_like(loss).masked_fill(~loss.isfinite(), torch.inf)
         if reduction == "mean":
             total = scale.sum()
             loss = loss / total.masked_fill(total == 0, torch.inf)

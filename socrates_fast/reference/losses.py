@@ -26,8 +26,8 @@ def probability(z: Tensor, column: Tensor) -> Probability:
     masked = z == -torch.inf
     z = z.masked_fill(masked, lowest)  # Autograd makes NaN of arithmetic on infinities.
     log_odds = z.gather(1, at)[:, 0] - z.scatter(1, at, lowest).logsumexp(1)
-    log_zero = torch.where(masked.gather(1, at)[:, 0], -torch.inf, 0)
-    return Probability(logsigmoid(log_odds) + log_zero, logsigmoid(-log_odds))
+    log_p = logsigmoid(log_odds).masked_fill(masked.gather(1, at)[:, 0], -torch.inf)
+    return Probability(log_p, logsigmoid(-log_odds))
 
 
 def socrates_loss(
@@ -116,6 +116,8 @@ def gamblers_loss(
 def softmax(logits: Tensor, *, temperature: float = 1.0) -> Tensor:
     """The softmax of logits / temperature over the last dimension."""
     z = widened(logits)
-    # Differentiating the shift gives the top column minus the sum of the others' gradients, which cannot cancel.
+    # Through the shift, the top column's gradient is minus the sum of the others', which cannot cancel.
     shifted = z - z.gather(-1, z.argmax(-1, keepdim=True))
-    return (shifted / temperature).softmax(-1).to(logits.dtype)
+    # `Tensor.softmax` adds one term after another, and is off by 1e-4 on a wide float32 row. `sum` is not.
+    e = (shifted / temperature).exp()
+    return (e / e.sum(-1, keepdim=True)).to(logits.dtype)

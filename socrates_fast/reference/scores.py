@@ -37,7 +37,7 @@ def row_scores(logits: Tensor, labels: Tensor, *, idk: bool, temperature: float 
     return RowScores(
         prediction=prediction,
         correct=prediction == labels,
-        confidence=z.softmax(1).amax(1),
+        confidence=1 / z.exp().sum(1),
         confidence_key=-log_others,
         # 1 − gap is twice the second probability plus the others below it.
         gap_key=(-second.expm1()).log() - torch.logaddexp(log_others, second),

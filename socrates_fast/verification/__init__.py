@@ -1,0 +1,26 @@
+"""Every backend against the float64 oracle: what `socrates-fast verify` runs, and the tests with it."""
+
+from socrates_fast.verification.cases import Case, built_in_cases, cases_from, hard_case
+from socrates_fast.verification.engines import Engine, find_engines
+from socrates_fast.verification.findings import Finding, relative_error, worst
+from socrates_fast.verification.losses import LOSSES, check_loss, check_softmax
+from socrates_fast.verification.metrics import check_loss_meter, check_metrics
+from socrates_fast.verification.suite import check_all
+
+__all__ = [
+    "LOSSES",
+    "Case",
+    "Engine",
+    "Finding",
+    "built_in_cases",
+    "cases_from",
+    "check_all",
+    "check_loss",
+    "check_loss_meter",
+    "check_metrics",
+    "check_softmax",
+    "find_engines",
+    "hard_case",
+    "relative_error",
+    "worst",
+]

@@ -1,0 +1,102 @@
+"""The logits that the backends are checked on: rows built to be hard, or a user's own."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from socrates_fast.metrics.inputs import Kind, as_logits, as_tensor
+from socrates_kernels.interface import DTYPES
+
+KINDS = ("plain", "peaked", "saturated", "wrong", "abstaining", "tied", "masked", "shifted", "ignored")
+# Each side of the widths at which the kernels change method, then several blocks to a row.
+WIDTHS = (2, 3, 11, 32, 33, 101, 128, 129, 1001, 4099, 32001, 250_001)
+CHUNK = 1 << 20  # Elements at a time: the oracle makes many float64 copies of them.
+
+
+@dataclass(frozen=True)
+class Case:
+    """Logits on the CPU, and a label among all their columns. Row i is of kind `kinds[i % len(kinds)]`.
+
+    Each kind is measured by itself, since the error of a saturated row would vanish beside any other row.
+    """
+
+    logits: Tensor
+    labels: Tensor
+    kinds: tuple[str, ...]
+
+    @property
+    def dtype(self) -> str:
+        return str(self.logits.dtype).removeprefix("torch.")
+
+    @property
+    def shape(self) -> str:
+        return "{}x{}".format(*self.logits.shape)
+
+    def groups(self) -> dict[str, slice]:
+        return {kind: slice(first, None, len(self.kinds)) for first, kind in enumerate(self.kinds)}
+
+    def labels_for(self, idk: bool) -> Tensor:
+        """Where the last column is idk, its rows go to the class before it."""
+        return self.labels.clamp(max=self.logits.shape[1] - 1 - idk)
+
+
+def hard_case(rows: int, width: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> Case:
+    """Rows of each of `KINDS` in turn. The losses ignore the last kind, whose logits rise along the row."""
+    random = torch.Generator().manual_seed(seed)
+    z = torch.randn(rows, width, generator=random)
+    labels = torch.randint(width - 1, (rows,), generator=random)
+    # The ends of a row are where a kernel's head, tail and masks can go wrong.
+    labels[::4], labels[1::4] = 0, width - 2
+    other = (labels + torch.randint(1, width, (rows,), generator=random)) % width
+    spread = torch.rand(rows, generator=random)
+    of = {kind: torch.arange(rows)[first :: len(KINDS)] for first, kind in enumerate(KINDS)}
+
+    def lift(kind: str, columns: Tensor, least: float, most: float) -> None:
+        z[of[kind], columns[of[kind]]] += math.log(width) + least + (most - least) * spread[of[kind]]
+
+    z[of["plain"]] *= 3
+    lift("peaked", labels, 2, 7)
+    lift("saturated", labels, 16, 20)
+    lift("wrong", other, 20, 100)
+    labels[of["abstaining"]] = width - 1
+    lift("abstaining", labels, 2, 20)
+    z[of["tied"]] = z[of["tied"]].sign()
+    dropped = torch.rand(len(of["masked"]), width, generator=random) < 0.5
+    dropped[:, : width // 2] = True  # An online softmax then starts on whole blocks of −inf.
+    dropped[:, -1] = dropped[torch.arange(len(dropped)), labels[of["masked"]]] = False
+    z[of["masked"]] = z[of["masked"]].masked_fill(dropped, -torch.inf)
+    z[of["shifted"]] = 4 * z[of["shifted"]] + torch.where(spread[of["shifted"], None] < 0.5, 1000, -1000)
+    z[of["ignored"]] += torch.linspace(-30, 30, width)
+    return Case(z.to(dtype), labels, KINDS)
+
+
+def built_in_cases() -> Iterator[Case]:
+    """Every width in every dtype. Narrow cases have enough rows for several threads or programs."""
+    for width in WIDTHS:
+        for dtype in DTYPES:
+            rows = {11: 1201, 101: 301}.get(width, 37 if width <= 129 else len(KINDS))
+            yield hard_case(rows, width, dtype)
+
+
+def cases_from(values: np.ndarray, labels: np.ndarray | None, kind: Kind, rows: int) -> Iterator[Case]:
+    """`rows` evenly spaced rows of a model's outputs, in every dtype. Without labels, a row's is drawn."""
+    chosen = np.linspace(0, len(values) - 1, rows).round().astype(np.int64)
+    random, step = torch.Generator().manual_seed(0), max(1, CHUNK // values.shape[1])
+    for start in range(0, rows, step):
+        numbers = chosen[start : start + step]
+        logits = as_logits(values[numbers], idk=False, kind=kind, numbers=numbers)
+        if labels is None:
+            # The row's own prediction is the usual label, and any other class the hard one.
+            drawn = torch.randint(logits.shape[1], (len(logits),), generator=random)
+            given = torch.where(torch.arange(len(logits)) % 2 == 0, logits.argmax(1), drawn)
+        else:
+            given = as_tensor(labels[numbers], "labels")
+        for dtype in DTYPES:
+            # A logit too large for the dtype must not become infinite. One of −inf stays masked.
+            largest = min(torch.finfo(dtype).max, torch.finfo(logits.dtype).max)
+            held = torch.where(logits.isinf(), logits, logits.clamp(-largest, largest))
+            yield Case(held.to(dtype), given, ("own",))

@@ -1,0 +1,107 @@
+"""The scores, the report and the meter against the oracle, through their public functions."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from socrates_fast import losses, metrics, reference
+from socrates_fast.metrics.inputs import has_softmax
+from socrates_fast.metrics.scores import KEY_FIELDS, score_names
+from socrates_fast.verification.cases import Case
+from socrates_fast.verification.engines import Engine
+from socrates_fast.verification.findings import METRIC_TOLERANCE, TOLERANCES, Finding, largest_error
+from socrates_kernels.interface import KEY_RANGE
+
+BINS, RESOLUTION = 15, 4096
+KEY_TOLERANCE = TOLERANCES[torch.float32]
+_FIGURES = ("accuracy", "ece", "mce", "nll", "brier", "mean_idk", "ece_with_idk", "mce_with_idk")
+
+
+def check_metrics(
+    case: Case, engines: Sequence[Engine], *, idk: bool, temperature: float = 1.0
+) -> Iterator[Finding]:
+    """Each row's prediction, scores and keys; then the exact report, and the meter's binned one."""
+    settings: dict[str, Any] = {"idk": idk, "temperature": temperature}
+    sound = has_softmax(case.logits, idk)
+    logits, labels = case.logits[sound], case.labels_for(idk)[sound]
+    oracle = reference.row_scores(logits.double(), labels, **settings)
+    keys = torch.stack([getattr(oracle, KEY_FIELDS[name]) for name in score_names(idk)])
+    clear = _clear_rows(logits, labels, idk, temperature)
+
+    def reports(z: Tensor, backend: Any) -> list[metrics.Report]:
+        if not len(z):
+            return []
+        y, meter = labels[clear].to(z.device), metrics.Meter(backend=backend, **settings)
+        meter.update(z, y)
+        return [metrics.evaluate(z, y, backend=backend, **settings), meter.compute()]
+
+    expected = reports(logits[clear].double(), "reference")
+    for engine in engines:
+        with engine.selected():
+            scores = metrics.scores(logits.to(engine.device), backend=engine.backend, **settings)
+            got = reports(logits[clear].to(engine.device), engine.backend)
+        own = torch.stack([scores.key(name) for name in score_names(idk)]).double()
+        errors = [
+            ("prediction", float((scores.prediction.cpu() != oracle.prediction).sum()), 0.0),
+            ("scores", largest_error(scores.confidence, oracle.confidence), METRIC_TOLERANCE),
+            ("scores", largest_error(own.sigmoid(), keys.sigmoid()), METRIC_TOLERANCE),
+            ("keys", largest_error(own, keys), KEY_TOLERANCE),
+        ]
+        for actual, wanted in zip(got, expected, strict=True):
+            errors += _report_errors(actual, wanted)
+        for quantity, error, tolerance in errors:
+            yield Finding(engine.name, "metrics", quantity, case.dtype, case.shape, error, tolerance)
+
+
+def check_loss_meter(case: Case, engines: Sequence[Engine]) -> Iterator[Finding]:
+    """The report of a meter that a loss has filled."""
+    labels = case.labels_for(idk=True)
+    counted = has_softmax(case.logits, idk=True) & _clear_rows(case.logits, labels, True, 1.0)
+    if not counted.any():
+        return
+    expected = metrics.Meter(idk=True, backend="reference")
+    expected.update(case.logits[counted].double(), labels[counted])
+    for engine in engines:
+        meter, criterion = metrics.Meter(idk=True), losses.SocratesLoss(len(labels), backend=engine.backend)
+        batch = (case.logits, labels.masked_fill(~counted, criterion.ignore_index), torch.arange(len(labels)))
+        with engine.selected():
+            criterion(*(tensor.to(engine.device) for tensor in batch), meter=meter)
+        for quantity, error, tolerance in _report_errors(meter.compute(), expected.compute()):
+            yield Finding(engine.name, "meter in a loss", quantity, case.dtype, case.shape, error, tolerance)
+
+
+def _clear_rows(logits: Tensor, labels: Tensor, idk: bool, temperature: float) -> Tensor:
+    """Not within rounding of a bin's edge or of another row's key, where float32 may rightly differ."""
+    z, clear = logits.double(), torch.ones(len(logits), dtype=torch.bool)
+    rows = reference.row_scores(z, labels, idk=idk, temperature=temperature)
+    for confidence in (rows.confidence, (z / temperature).softmax(1).amax(1)):
+        edge = (confidence * BINS).round().clamp(1, BINS - 1) / BINS
+        clear &= (confidence - edge).abs() > METRIC_TOLERANCE
+    (low, high), step = KEY_RANGE, (KEY_RANGE[1] - KEY_RANGE[0]) / RESOLUTION
+    for name in score_names(idk):
+        key, order = getattr(rows, KEY_FIELDS[name]).sort()
+        edge = (low + ((key - low) / step).round() * step).clamp(low, high)
+        distance = torch.fmin((key - edge).abs(), key.diff(prepend=key.new_full((1,), -torch.inf)))
+        clear[order[distance < 2 * KEY_TOLERANCE * key.abs().clamp(min=1)]] = False
+    return clear
+
+
+def _report_errors(actual: metrics.Report, expected: metrics.Report) -> list[tuple[str, float, float]]:
+    def figures(report: metrics.Report) -> Tensor:
+        values = [getattr(report, name) for name in _FIGURES]
+        values += [area for curve in report.curves.values() for area in (curve.aurc, curve.augrc)]
+        return torch.tensor([value for value in values if value is not None], dtype=torch.float64)
+
+    def counts(report: metrics.Report) -> list[list[int]]:
+        tables = [table for table in (report.calibration, report.calibration_with_idk) if table is not None]
+        arrays = [array for table in tables for array in (table.count, table.right)]
+        arrays += [array for curve in report.curves.values() for array in (curve.accepted, curve.errors)]
+        return [array.tolist() for array in arrays]
+
+    differing = sum(one != other for one, other in zip(counts(actual), counts(expected), strict=True))
+    return [
+        ("figures", largest_error(figures(actual), figures(expected)), METRIC_TOLERANCE),
+        ("counts", float(differing), 0.0),
+    ]
