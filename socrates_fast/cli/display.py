@@ -1,15 +1,24 @@
 """Tables in which users' names stay text, on a terminal and in a spreadsheet."""
 
 import csv
+import re
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
+
+# Control characters, line separators, bidirectional overrides and the bytes of a name that is not UTF-8.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_HEADING_WIDTH = 14
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
-    """Align the first `left` columns to the left, and the others to the right."""
+    """Align the first `left` columns to the left, and the others to the right. Long headings wrap."""
     from rich.cells import cell_len
 
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
+    headings = [textwrap.wrap(printable(text), _HEADING_WIDTH, break_long_words=False) for text in header]
+    depth = max(map(len, headings))
+    lines = [*zip(*([""] * (depth - len(parts)) + parts for parts in headings), strict=True)]
+    lines += [tuple(map(printable, row)) for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
@@ -28,7 +37,7 @@ def print_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
 
 def printable(text: str) -> str:
     """Control characters, which a terminal would obey, as their escapes."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def _inert(text: str) -> str:

@@ -15,7 +15,7 @@ from socrates_fast.plots import history_plot, risk_coverage_plot
 from socrates_fast.predictions import load_predictions
 from socrates_fast.selection import fit_temperature
 from socrates_fast.training.groups import Group
-from socrates_fast.training.run import Run
+from socrates_fast.training.run import Run, held_out
 
 SCORES: tuple[Score, ...] = ("confidence", "gap", "idk")
 _FIGURES = ("accuracy", "ece", "mce", "nll", "brier", "mean_idk")
@@ -61,7 +61,9 @@ def _measure(run: Run, scaled: bool, split: str, extra: list[str], bins: int) ->
             **rival.curves,
             "idk": RiskCoverage.from_keys(scores(logits, idk=True).key("idk"), correct),
         }
-    across = [(line["val"] or line["test"])["ece"] for line in run.history()]
+    history = run.history()
+    across = [held_out(line)["ece"] for line in history]
+    last = {name: None if scaled else history[-1].get(name) for name in ("train", "val")}
     others = {
         name: evaluate(*_predictions(run, name), idk=run.idk, bins=bins, temperature=temperature)
         for name in extra
@@ -77,6 +79,10 @@ def _measure(run: Run, scaled: bool, split: str, extra: list[str], bins: int) ->
         },
         "mean_ece_across_epochs": None if scaled else statistics.fmean(across),
         "worst_ece_across_epochs": None if scaled else max(across),
+        "last_epoch": {
+            name: {figure: figures and figures[figure] for figure in ("accuracy", "ece")}
+            for name, figures in last.items()
+        },
         "extra_test": {
             name: {"accuracy": other.accuracy, "ece": other.ece} for name, other in others.items()
         },
@@ -129,8 +135,11 @@ def draw(groups: Sequence[Group], folder: Path, split: str = "test") -> list[Pat
 
 
 def _mean(seeds: Sequence[Any]) -> Any:
+    """Nested figures averaged over seeds. What some seed lacks is None."""
+    if any(seed is None for seed in seeds):
+        return None
     if isinstance(seeds[0], list):
         return [_mean(lines) for lines in zip(*seeds, strict=True)]
     if isinstance(seeds[0], dict):
-        return {key: _mean([seed[key] for seed in seeds]) for key in seeds[0]}
+        return {key: _mean([seed.get(key) for seed in seeds]) for key in seeds[0]}
     return statistics.fmean(seeds) if isinstance(seeds[0], float) else seeds[0]

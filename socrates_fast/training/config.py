@@ -1,5 +1,8 @@
 """Every setting of a run, declared once: its type, default, range and the help of its flag."""
 
+# `_setting` returns a dataclass field, which ruff cannot see.
+# ruff: noqa: RUF009
+
 import math
 from dataclasses import dataclass, field, fields
 from types import UnionType

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from socrates_fast.selection import VIEW_SCORES, SelectionScore, Selector, Views, vote
 from socrates_fast.storage import atomic
-from socrates_fast.training.data.images import find_images, read_images
+from socrates_fast.training.data.images import find_images, read_images, warn_of_strays
 from socrates_fast.training.run import Run
 
 OUTPUTS = ["label", "confidence", "accept"]
@@ -74,9 +74,10 @@ def image_files(paths: Sequence[Path]) -> list[Path]:
     """The files given, with each folder replaced by the images under it."""
     files = []
     for path in paths:
-        found = find_images(path)[0] if path.is_dir() else [path]
+        found, others = find_images(path) if path.is_dir() else ([path], [])
         if not found:
             raise ValueError(f"there are no images under {path}")
+        warn_of_strays(others, path)
         files += found
     return files
 
@@ -108,7 +109,7 @@ def predict_files(abstainer: Abstainer, files: Sequence[Path]) -> Iterator[dict[
 
 
 def export_model(abstainer: Abstainer, path: Path, *, onnx: bool) -> dict[str, Any]:
-    """Write one file that runs without this package, at any batch size. Gives the description stored in it."""
+    """Write one file that runs without this package, at any batch size. Gives its stored description."""
     if onnx and not (find_spec("onnx") and find_spec("onnxscript")):
         raise ValueError('ONNX export needs more packages: pip install "socrates-fast[onnx]"')
     description = {
@@ -120,6 +121,7 @@ def export_model(abstainer: Abstainer, path: Path, *, onnx: bool) -> dict[str, A
     example = (torch.zeros(2, *abstainer.run.shape),)
     batch = ({0: torch.export.Dim("batch")},)
     program = torch.export.export(abstainer.requires_grad_(False), example, dynamic_shapes=batch)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as partial:
         if onnx:
             logging.getLogger("torch.onnx").setLevel(logging.ERROR)

@@ -1,4 +1,4 @@
-"""Replaying a training step as a CUDA graph. At batch 128, launching kernels takes longer than running them."""
+"""Replaying a training step as a CUDA graph. At batch 128, kernels take longer to launch than to run."""
 
 import gc
 from collections.abc import Callable, Hashable

@@ -31,7 +31,7 @@ _READERS = {
 
 @dataclass(frozen=True)
 class Group:
-    """Runs that differ only by seed. If `scaled`, each is judged at a temperature fitted on its validation set."""
+    """Runs that differ only by seed. If `scaled`, each gets a temperature from its validation set."""
 
     label: str
     runs: list[Run]
@@ -59,7 +59,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     groups = defaultdict(list)
     for run in runs:
         config = run.config
-        notes = [config.variant] if config.loss == "socrates" else []
+        notes: list[str] = [config.variant] if config.loss == "socrates" else []
         warmups = {other.config.warmup_epochs for other in runs if other.config.loss == config.loss}
         # Socrates is end to end unless it says otherwise; the others have a warm-up by default.
         if config.warmup_epochs if config.loss == "socrates" else len(warmups) > 1:

@@ -42,6 +42,9 @@ def train(
         trainer = _build_trainer(config, data, world)
         run = Run.of(folder or world.from_first(lambda: fresh_folder(config)), config, data)
         history = _restore(trainer, earlier, run) if earlier else []
+        if not earlier:
+            # Loading the data may have taken long enough for another run to take the folder.
+            world.from_first(lambda: check_unused(run.folder))
         world.from_first(lambda: _begin(run, history, backend, world))
 
         with Progress(run, trainer.steps_per_epoch, len(history), backend, world) as progress:

@@ -23,9 +23,8 @@ class Progress:
         )
         sizes = ", ".join(f"{split['rows']:,} {name}" for name, split in run.splits.items())
         where = f"{world.size} × {world.device.type}" if world.size > 1 else world.device
-        self._say(
-            f"{config.loss}, {config.model}, {len(run.classes)} classes of {run.shape[1]}×{run.shape[2]} images: {sizes}"
-        )
+        images = f"{len(run.classes)} classes of {run.shape[1]}×{run.shape[2]} images"
+        self._say(f"{config.loss}, {config.model}, {images}: {sizes}")
         self._say(f"training on {where} with the {backend} backend into {run.folder}")
         if epochs_done:
             self._say(f"resuming after epoch {epochs_done}")

@@ -117,7 +117,7 @@ def _with_full_paths(given: dict[str, Any]) -> dict[str, Any]:
         typed = str(given["data"])
         names = {name.replace("-", ""): name for name in NAMED_DATA}
         name = names.get(typed.lower().replace("-", "").replace("_", ""))
-        # `CIFAR-10` is the named set unless a folder is called so; `cifar10` always is, and `./cifar10` never.
+        # `CIFAR-10` is the named set unless a folder is called so; `cifar10` always is, `./cifar10` never.
         named = name is not None and (name == typed or not Path(typed).exists())
         given["data"] = name if named else full(typed)
     if "data_dir" in given:

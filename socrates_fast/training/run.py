@@ -54,10 +54,8 @@ class Run:
             }
             if not isinstance(classes, list) or len(classes) < 2 or not all(type(c) is str for c in classes):
                 raise ValueError("classes must be a list of names")
-            if not all(type(n) is int and 0 < n <= MAX_SIDE for n in stored["shape"]) or channels not in (
-                1,
-                3,
-            ):
+            sides_fit = all(type(n) is int and 0 < n <= MAX_SIDE for n in stored["shape"])
+            if not sides_fit or channels not in (1, 3):
                 raise ValueError(f"no image has the shape {stored['shape']}")
             if not {"train", "test"} <= splits.keys():
                 raise ValueError("splits must include train and test")
@@ -124,9 +122,9 @@ class Run:
             lines = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is damaged: {error}") from error
-        for epoch, line in enumerate(lines, 1):
-            if not (isinstance(line, dict) and line.get("epoch") == epoch and _has_figures(line)):
-                raise ValueError(f"{path} is damaged: line {epoch} is not the record of epoch {epoch}")
+        _check_history(lines, path)
+        if self.report_path.exists() and len(lines) != self.config.epochs:
+            raise ValueError(f"{path} is damaged: it has {len(lines)} of {self.config.epochs} epochs")
         return lines
 
     def write_history(self, history: list[dict[str, Any]]) -> None:
@@ -135,15 +133,19 @@ class Run:
 
     def identity(self) -> dict[str, Any]:
         """What ties a checkpoint to this run."""
-        return self.config.fixed() | {"training set": self.splits["train"]}
+        return self.config.fixed() | {"training set": self.splits["train"], "shape": list(self.shape)}
 
     def checkpoint(self) -> Checkpoint:
         if not self.checkpoint_path.is_file():
             raise ValueError(f"{self.folder} has no {self.checkpoint_path.name}")
         checkpoint = load_checkpoint(self.checkpoint_path)
+        owner, history = checkpoint.record.get("run"), checkpoint.record.get("history")
+        if not isinstance(owner, dict) or not isinstance(history, list):
+            raise ValueError(f"{self.checkpoint_path} is damaged: it has no settings or no history")
         for name, value in self.identity().items():
-            if checkpoint.record.get("run", {}).get(name) != value:
+            if owner.get(name) != value:
                 raise ValueError(f"{self.checkpoint_path} belongs to a run with another {name}")
+        _check_history(history, self.checkpoint_path)
         return checkpoint
 
     def load_model(self) -> Classifier:
@@ -167,9 +169,21 @@ class Run:
         return found.in_order(batch_size)
 
 
-def _has_figures(line: dict[str, Any]) -> bool:
-    parts = line.get("train"), line.get("val") or line.get("test")
-    return all(isinstance(part, dict) and isinstance(part.get("ece"), float) for part in parts)
+def _check_history(lines: list[Any], path: Path) -> None:
+    for epoch, line in enumerate(lines, 1):
+        numbered = isinstance(line, dict) and line.get("epoch") == epoch
+        if not (numbered and _are_figures(line.get("train")) and _are_figures(held_out(line))):
+            raise ValueError(f"{path} is damaged: line {epoch} is not the record of epoch {epoch}")
+
+
+def _are_figures(part: Any) -> bool:
+    names = ("loss", "accuracy", "ece", "mce")
+    return isinstance(part, dict) and all(type(part.get(name)) in (int, float) for name in names)
+
+
+def held_out(line: dict[str, Any]) -> Any:
+    """An epoch's figures on the validation set, or on the test set if the run has none."""
+    return line.get("val") or line.get("test")
 
 
 def check_unused(folder: Path) -> None:

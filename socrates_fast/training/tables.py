@@ -20,7 +20,6 @@ class Table(NamedTuple):
 
 def tables(comparison: dict[str, Any]) -> Iterator[Table]:
     methods = comparison["methods"]
-    with_idk = {label: method for label, method in methods.items() if "idk" in method["selective"]}
     yield Table(
         f"{comparison['split']} set, {comparison['n']:,} images, {comparison['bins']} bins: "
         "mean ± standard deviation over seeds",
@@ -39,13 +38,24 @@ def tables(comparison: dict[str, Any]) -> Iterator[Table]:
             for label, method in methods.items()
         ],
     )
-    rivals = {label: method["idk_competing"] for label, method in with_idk.items()}
+    yield Table(
+        "The last epoch, on the training batches and the validation set",
+        ["Method", "Training accuracy %", "Training ECE", "Validation accuracy %", "Validation ECE"],
+        [
+            [label, *_accuracy_and_ece(last["train"]), *_accuracy_and_ece(last["val"])]
+            for label, method in methods.items()
+            if (last := method["last_epoch"])["train"]["ece"]
+        ],
+    )
+    # The methods with no idk output stand beside the others, as they do in the paper.
+    any_idk = any("idk" in method["selective"] for method in methods.values())
+    rivals = {label: method["idk_competing"] for label, method in methods.items() if any_idk}
     if rivals:
         yield Table(
             "With idk competing: an idk win is an error",
             ["Method", "Accuracy %", "ECE", "Mean idk"],
             [
-                [label, _percent(rival["accuracy"]), _cell(rival["ece"]), _cell(methods[label]["mean_idk"])]
+                [label, *_accuracy_and_ece(rival), _cell(methods[label]["mean_idk"])]
                 for label, rival in rivals.items()
             ],
         )
@@ -68,6 +78,10 @@ def tables(comparison: dict[str, Any]) -> Iterator[Table]:
                 [name, *(show(m["extra_test"][name][figure]) for m in methods.values())] for name in extra
             ]
             yield Table(f"{title} on the extra test sets", ["Set", *methods], rows)
+
+
+def _accuracy_and_ece(figures: dict[str, Any]) -> list[str]:
+    return [_percent(figures["accuracy"]), _cell(figures["ece"])]
 
 
 def _cell(figure: dict[str, float] | None, scale: float = 1, digits: int = 4) -> str:

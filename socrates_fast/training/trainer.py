@@ -38,7 +38,7 @@ class Trainer:
         self.steps_per_epoch, full_batch = len(batches), len(batches[0])
 
         if config.channels_last:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
         self.method = Method(config, model, len(train), full_batch).to(device)
         self.forward = DistributedDataParallel(self.method) if world.size > 1 else self.method
         self.optimizer = torch.optim.SGD(

@@ -26,14 +26,9 @@ def make_run(tmp_path):
         config = replace(Config(epochs=len(eces)), **settings)
         run = Run(folder, config, CLASSES, (1, 8, 8), {"train": {"rows": 9, "checksum": 1}} | sizes)
         run.save("cpu", torch.device("cpu"), 1)
-        lines = [
-            {
-                "train": {"loss": 1.0, "ece": 0.9},
-                "val": None,
-                "val" if "val" in splits else "test": {"ece": e},
-            }
-            for e in eces
-        ]
+        figures = {"loss": 1.0, "accuracy": 0.6, "ece": 0.9, "mce": 1.0}
+        watched = "val" if "val" in splits else "test"
+        lines = [{"train": figures, "val": None, watched: figures | {"ece": ece}} for ece in eces]
         run.write_history([{"epoch": epoch, **line} for epoch, line in enumerate(lines, 1)])
         for split, logits in splits.items():
             labels = np.zeros(len(logits), int)
@@ -62,6 +57,8 @@ def test_seeds_give_a_mean_and_a_sample_deviation(cli, make_run, tmp_path):
     assert focal["selective"]["gap"]["risk_at"]["0.2"] == {"mean": 0, "std": 0}
     assert focal["mean_ece_across_epochs"]["mean"] == pytest.approx(0.3)
     assert focal["worst_ece_across_epochs"]["mean"] == pytest.approx(0.4)
+    assert focal["last_epoch"]["train"]["accuracy"] == {"mean": 0.6, "std": 0}
+    assert focal["last_epoch"]["val"] == {"accuracy": None, "ece": None}
     assert focal["extra_test"]["test-fog"]["accuracy"]["mean"] == 0.5
     assert methods(cli, first, "--split", "test-fog")["focal"]["accuracy"] == {"mean": 0, "std": None}
 
@@ -86,6 +83,8 @@ def test_the_temperature_comes_from_the_validation_set(cli, make_run):
     scaled = found["cross-entropy + temperature scaling"]
     assert scaled["temperature"]["mean"] == pytest.approx(3.640957)
     assert scaled["ece"]["mean"] == pytest.approx(0.9 - 0.75)
+    assert found["cross-entropy"]["last_epoch"]["val"]["ece"]["mean"] == 0.3
+    assert scaled["last_epoch"]["val"]["ece"] is None
     assert found["cross-entropy"]["ece"]["mean"] == pytest.approx(
         sf.calibration(np.array(test), np.zeros(10, int), idk=False).ece
     )

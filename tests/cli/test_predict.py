@@ -92,6 +92,7 @@ def test_with_no_threshold_it_says_so_and_accepts_an_image_of_any_size(cli, run,
     [
         ("=SUM(A1)", "'=SUM(A1)", "=SUM(A1)"),
         ("[bold]$x$", "[bold]$x$", "[bold]$x$"),
+        ("9\u202fAM 猫", "9\u202fAM 猫", "9\u202fAM 猫"),
         ('a,"b"\n\x1b[2J', r'a,"b"\n\x1b[2J', r'a,"b"\n\x1b[2J'),
     ],
 )
@@ -104,6 +105,13 @@ def test_names_stay_text(cli, run, tmp_path, monkeypatch, name, in_csv, in_table
     assert (record["image"], record["class"]) == ("'@cell.png", in_csv)
     assert in_table in cli("predict", run.folder, "@cell.png")[1]
     assert json.loads(cli("predict", run.folder, "@cell.png", "--json")[1])["predictions"][0]["class"] == name
+
+
+def test_what_a_folder_holds_besides_images_is_mentioned(cli, run, images, tmp_path):
+    (tmp_path / "pictures" / "phone.heic").touch()
+    status, out, err = cli("predict", run.folder, tmp_path / "pictures", "--csv")
+    assert (status, len(out.splitlines())) == (0, 1 + ROWS)
+    assert "phone.heic" in err
 
 
 def test_bad_input_is_named_and_nothing_is_printed(cli, run, images, tmp_path):

@@ -82,7 +82,7 @@ def test_the_command_counts_each_sample_once(tmp_path, blobs):
     images, _ = next(run.batches("test", 31))
     stored = torch.tensor(np.load(run.predictions_path("test"))["logits"])
     torch.testing.assert_close(run.load_model()(images), stored, atol=1e-5, rtol=1e-5)
-    # The untrained model gives each label about 1/4. A lost update would leave t near 0.86, a doubled one 0.74.
+    # Untrained, the model gives a label about 1/4. A lost update would leave t near 0.86, a doubled one 0.74.
     assert ((run.checkpoint().tensors["method.criterion.targets"] - (0.729 + 0.271 / 4)).abs() < 0.045).all()
 
 

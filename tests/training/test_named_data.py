@@ -1,4 +1,4 @@
-"""torchvision's readers on a few images in each data set's own format. Only its checksums are switched off."""
+"""torchvision's readers on a few images in each set's own format. Only its checksums are switched off."""
 
 import json
 import pickle

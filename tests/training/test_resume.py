@@ -16,6 +16,7 @@ import torch
 from PIL import Image
 
 from socrates_fast.training import loop
+from socrates_fast.training.checkpoint import Checkpoint, save_checkpoint
 from socrates_fast.training.run import Run
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run"
@@ -139,6 +140,17 @@ def test_nothing_is_overwritten(train, sample, tmp_path):
         loop.train(tmp_path, resume=True)
 
 
+def test_a_folder_taken_while_the_data_loads_is_left_alone(train, monkeypatch, tmp_path):
+    def load_slowly(config, load_data=loop.load_data):
+        shutil.copytree(SAMPLE, tmp_path / "run")
+        return load_data(config)
+
+    monkeypatch.setattr(loop, "load_data", load_slowly)
+    with pytest.raises(ValueError, match="already holds a run"):
+        train()
+    assert Run.open(tmp_path / "run").config.data == "digits"
+
+
 def test_data_may_move_but_not_change(train, blobs, tmp_path):
     train(epochs=1)
     run = train(resume=True, epochs=2, data=str(shutil.copy(blobs, moved := tmp_path / "moved.npz")))
@@ -171,6 +183,7 @@ class Payload:
 
 def test_a_damaged_or_foreign_checkpoint_is_refused_and_runs_nothing(sample, train, tmp_path):
     whole = (sample / "checkpoint.safetensors").read_bytes()
+    save_checkpoint(tmp_path / "bare", Checkpoint({}, {"run": 1}))
     for content, message in [
         (b"", "damaged or not a checkpoint"),
         (whole[:-100], "damaged or not a checkpoint"),
@@ -178,6 +191,7 @@ def test_a_damaged_or_foreign_checkpoint_is_refused_and_runs_nothing(sample, tra
         (pickle.dumps(Payload(tmp_path / "ran")), "damaged or not a checkpoint"),
         (safetensors.torch.save({"weight": torch.ones(1)}), "not a socrates-fast checkpoint"),
         (whole.replace(rb"version\": 1", rb"version\": 9"), "format version 9"),
+        ((tmp_path / "bare").read_bytes(), "no settings or no history"),
         (train(epochs=1).checkpoint_path.read_bytes(), "belongs to a run with another"),
     ]:
         (sample / "checkpoint.safetensors").write_bytes(content)
@@ -195,6 +209,7 @@ def test_a_damaged_or_foreign_checkpoint_is_refused_and_runs_nothing(sample, tra
         ({"classes": 10}, "damaged: classes"),
         ({"classes": ["a", "b"]}, "does not fit this run's config.json"),
         ({"shape": [1, 10**9, 8]}, "damaged: no image"),
+        ({"shape": [1, 16, 16]}, "another shape"),
         ({"splits": []}, "damaged"),
         ({"model": "os.system"}, "another model"),
     ],
@@ -206,7 +221,7 @@ def test_a_damaged_or_foreign_config_is_refused(sample, change, message):
         Run.open(sample).load_model()
 
 
-@pytest.mark.parametrize("content", ['{"epoch": 1, "tra', "[1]", '{"epoch": 1}'])
+@pytest.mark.parametrize("content", ['{"epoch": 1, "tra', "[1]", '{"epoch": 1}', ""])
 def test_a_damaged_history_is_refused_and_a_resume_mends_it(sample, content):
     (sample / "history.jsonl").write_text(content)
     with pytest.raises(ValueError, match=r"history\.jsonl is damaged"):

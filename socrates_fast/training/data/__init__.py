@@ -49,7 +49,8 @@ def load_data(config: Config) -> Data:
     for name, split in splits.items():
         if split.shape != train.shape:
             raise ValueError(
-                f"{name} images are {split.shape} (channels, height, width), but training images {train.shape}"
+                f"{name} images are {split.shape} (channels, height, width), "
+                f"but training images {train.shape}"
             )
     return Data(classes, splits)
 

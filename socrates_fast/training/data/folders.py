@@ -1,11 +1,10 @@
 """Images in a folder for each class, optionally under train/, val/ and test/."""
 
-import warnings
 from pathlib import Path
 
 import torch
 
-from socrates_fast.training.data.images import Size, find_images, is_hidden, usual_size
+from socrates_fast.training.data.images import Size, find_images, is_hidden, usual_size, warn_of_strays
 from socrates_fast.training.data.splits import FileSplit, Source
 
 _SPLIT_NAMES = {
@@ -65,11 +64,8 @@ def _files_by_class(folder: Path) -> dict[str, list[Path]]:
         if images:
             files[subfolder.name] = images
         strays += others if images else [subfolder]
-    if strays and files:
-        warnings.warn(
-            f"skipped {len(strays)} in {folder} that are not images of a class, such as {str(strays[0])!r}",
-            stacklevel=2,
-        )
+    if files:
+        warn_of_strays(strays, folder)
     return files
 
 

@@ -1,6 +1,7 @@
 """Finding and decoding image files."""
 
 import statistics
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -37,6 +38,13 @@ def find_images(folder: Path) -> tuple[list[Path], list[Path]]:
     return images, others
 
 
+def warn_of_strays(strays: Sequence[Path], folder: Path) -> None:
+    if strays:
+        warnings.warn(
+            f"skipped {len(strays)} of the entries in {folder}, such as {str(strays[0])!r}", stacklevel=2
+        )
+
+
 def open_image(path: Path) -> Image.Image:
     """Decode a file to upright RGB, with white behind whatever is transparent."""
     try:
@@ -60,7 +68,7 @@ def read_images(paths: Sequence[Path], size: Size, channels: int = 3) -> torch.T
         image = open_image(path)
         if image.size != size[::-1]:
             image = ImageOps.fit(image, size[::-1], Image.Resampling.BILINEAR)
-        pixels[row] = np.atleast_3d(image.convert("L") if channels == 1 else image)
+        pixels[row] = np.atleast_3d(np.asarray(image.convert("L") if channels == 1 else image))
     return torch.from_numpy(pixels)
 
 

@@ -22,8 +22,8 @@ _LARGEST_RESIDENT_SPLIT = 2**31
 class Batch(NamedTuple):
     pixels: Tensor
     """(n, height, width, channels), as stored: `Split.images` turns them into a model's input."""
-    index: Tensor
-    """The rows of the split."""
+    rows: Tensor
+    """Where they are in the split."""
 
 
 @dataclass(frozen=True)
@@ -132,8 +132,9 @@ class FileSplit(Split, Dataset):
             yield _send(pixels, index, device)
 
     def checksum(self) -> int:
-        names = "/".join(path.name for path in self.paths).encode(errors="surrogateescape")
-        return zlib.crc32(names, zlib.crc32(self.labels.numpy().data))
+        # Names and sizes stand in for the pixels, which would take a pass over the data to read.
+        files = "/".join(f"{path.name}:{path.stat().st_size}" for path in self.paths)
+        return zlib.crc32(files.encode(errors="surrogateescape"), zlib.crc32(self.labels.numpy().data))
 
 
 def _send(pixels: Tensor, index: Tensor, device: torch.device) -> Batch:
