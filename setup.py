@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from copy import copy
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -20,20 +21,23 @@ if platform.machine() == "x86_64":
 
 class BuildKernels(build_ext):
     def build_extensions(self) -> None:
-        self.parallel = None  # The copies share one object file's name.
+        self.parallel = True
         super().build_extensions()
 
     def build_extension(self, extension: Extension) -> None:
+        # The copies share one object file's name, so each gets a folder of its own.
+        builder = copy(self)
+        builder.build_temp = str(Path(self.build_temp, extension.name))
         # On macOS a second OpenMP runtime beside torch's aborts the process.
         openmp = ["-fopenmp"] if sys.platform == "linux" else []
         flags = extension.extra_compile_args
         try:
             extension.extra_compile_args, extension.extra_link_args = flags + openmp, openmp
-            super().build_extension(extension)
+            build_ext.build_extension(builder, extension)
         except CCompilerError:
             self.warn(f"building {extension.name} without OpenMP: it will use one thread")
             extension.extra_compile_args, extension.extra_link_args = flags, []
-            super().build_extension(extension)
+            build_ext.build_extension(builder, extension)
 
 
 setup(

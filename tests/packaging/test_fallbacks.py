@@ -1,0 +1,92 @@
+"""Installing with no compiler, and running with no Triton. `.ci/wheel` checks the build with a compiler."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*arguments, cwd, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """A folder with the sdist, and the wheel that it gives with neither a compiler nor torch."""
+    pytest.importorskip("build")
+    folder = tmp_path_factory.mktemp("built")
+    leave = shutil.ignore_patterns(
+        ".*", "*.so", "*.egg-info", "__pycache__", "build", "dist", "runs", "shared"
+    )
+    shutil.copytree(ROOT, folder / "source", ignore=leave)
+    (folder / "torch.py").write_text("raise SystemExit('the build imported torch')")
+    absent = {"CC": "no-such-compiler", "CXX": "no-such-compiler", "PYTHONPATH": str(folder)}
+    run("-m", "build", "--no-isolation", "--outdir", ".", "source", cwd=folder, **absent)
+    return folder
+
+
+def test_the_sdist_has_every_source_and_the_wheel_only_the_packages(built):
+    def files(folder, *suffixes):
+        found = (path for path in (ROOT / folder).rglob("*") if path.suffix in suffixes)
+        return {path.relative_to(ROOT).as_posix() for path in found}
+
+    with tarfile.open(next(built.glob("*.tar.gz"))) as sdist:
+        assert files("kernels", ".h", ".cpp") <= {name.partition("/")[2] for name in sdist.getnames()}
+    with zipfile.ZipFile(next(built.glob("*.whl"))) as wheel:
+        installed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    sources = files("socrates_fast", ".py", ".typed") | files("kernels", ".py", ".typed")
+    assert installed == {name.removeprefix("kernels/") for name in sources}
+    assert {"socrates_fast/py.typed", "socrates_kernels/py.typed"} <= installed
+
+
+def test_with_no_compiler_it_trains_on_the_oracle_and_says_so_once(built, tmp_path):
+    shutil.unpack_archive(next(built.glob("*.whl")), tmp_path / "installed", "zip")
+    # With -S no .pth file runs, so an editable install cannot lend the checkout's extension.
+    path = os.pathsep.join([str(tmp_path / "installed"), sysconfig.get_path("purelib")])
+    command = "-S -m socrates_fast train --device cpu --epochs 3 --out run --json"
+    result = run(*command.split(), cwd=tmp_path, PYTHONPATH=path, PYTHONWARNINGS="always::UserWarning")
+    assert result.stderr.count("slow reference backend") == result.stderr.count("C++ compiler") == 1
+    assert json.loads((tmp_path / "run" / "config.json").read_text())["backend"] == "reference"
+    assert json.loads(result.stdout)["accuracy"] > 0.8
+
+
+WITHOUT_TRITON = """
+import sys, torch
+from torch._subclasses import FakeTensorMode
+
+sys.modules["triton"] = None
+import socrates_fast as sf
+
+def step(device):
+    logits, labels = torch.tensor([[0.5, 0.3, 0.2]], device=device).log(), torch.tensor([0], device=device)
+    print(sf.backend_for(logits), f"{sf.socrates_loss(logits, labels, None):.6f}")
+
+step("cpu")
+for _ in range(2):
+    if torch.cuda.is_available():
+        step("cuda")
+    else:
+        with FakeTensorMode():
+            print(sf.backend_for(torch.empty(1, 3, device="cuda")))
+"""
+
+
+def test_with_no_triton_a_gpu_gets_the_oracle_and_one_warning():
+    result = run("-W", "always::UserWarning", "-c", WITHOUT_TRITON, cwd=ROOT)
+    on_cpu, *on_gpu = result.stdout.splitlines()
+    assert on_cpu == "cpu 0.173287"
+    assert on_gpu == ["reference 0.173287" if torch.cuda.is_available() else "reference"] * 2
+    assert result.stderr.count("Triton is not installed") == 1
