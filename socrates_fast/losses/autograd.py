@@ -19,7 +19,8 @@ class _Attach(Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         (logits,), (kernels, saved, idk) = ctx.saved_tensors, ctx.rest
-        return final(kernels.loss_backward(logits, saved, upstream, idk), logits, upstream), None
+        gradient = kernels.loss_backward(logits, saved, upstream.resolve_neg(), idk)
+        return final(gradient, logits, upstream), None
 
 
 class _Final(Function):

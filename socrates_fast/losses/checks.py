@@ -6,7 +6,7 @@ from torch import Tensor
 from socrates_kernels.interface import MAX_COLUMNS, LossSpec
 
 
-def check_logits(logits: Tensor) -> None:
+def check_logits(logits: Tensor, narrowest: int = 2) -> None:
     if not isinstance(logits, Tensor) or not logits.is_floating_point():
         raise TypeError(f"logits must be a floating-point tensor, not {_kind_of(logits)}")
     if logits.ndim != 2:
@@ -14,8 +14,8 @@ def check_logits(logits: Tensor) -> None:
             f"logits have shape {tuple(logits.shape)}; they must be 2-D, (rows, columns). "
             "Flatten a sequence with logits.flatten(0, -2) and labels.flatten()"
         )
-    if not 2 <= logits.shape[1] <= MAX_COLUMNS:
-        raise ValueError(f"logits have {logits.shape[1]} columns; they must have from 2 to {MAX_COLUMNS}")
+    if not narrowest <= logits.shape[1] <= MAX_COLUMNS:
+        raise ValueError(f"logits have {logits.shape[1]} columns; expected {narrowest} to {MAX_COLUMNS}")
 
 
 def as_integers(name: str, values: Tensor, rows: int, device: torch.device) -> Tensor:
@@ -34,14 +34,15 @@ def as_integers(name: str, values: Tensor, rows: int, device: torch.device) -> T
     return values.contiguous()
 
 
-def check_targets(targets: Tensor, rows: int | None, device: torch.device, oracle: bool) -> None:
-    """`rows` is the length that they must have, if there is no index."""
+def check_targets(targets: Tensor, rows: int, indexed: bool, device: torch.device, oracle: bool) -> None:
     dtype = targets.dtype if isinstance(targets, Tensor) else None
     if dtype != torch.float32 and not (oracle and dtype == torch.float64):
         raise ValueError(f"targets must be a float32 tensor, not {_kind_of(targets)}")
     if targets.ndim != 1 or targets.requires_grad:
         raise ValueError(f"targets have shape {tuple(targets.shape)}; they must be 1-D and need no gradient")
-    if rows is not None and len(targets) != rows:
+    if indexed and rows and not targets.numel():
+        raise ValueError("every index is outside the targets, which are empty")
+    if not indexed and len(targets) != rows:
         raise ValueError(f"there are {len(targets)} targets for {rows} rows; pass an index (see WithIndex)")
     if targets.device != device:
         raise _two_devices("targets", targets, device)

@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from socrates_fast import reference
@@ -38,7 +39,7 @@ def row_loss(
     if targets is None:
         index = None
     else:
-        checks.check_targets(targets, rows if index is None else None, device, name == "reference")
+        checks.check_targets(targets, rows, index is not None, device, name == "reference")
         index = None if index is None else checks.as_integers("index", index, rows, device)
     if weight is not None:
         checks.check_weight(weight, columns - spec.idk, device)
@@ -51,15 +52,18 @@ def row_loss(
         return _oracle(logits, labels, targets, index, weight, spec)
 
     packed = None if targets is None else targets.contiguous()
-    weight = None if weight is None else weight.float().contiguous()
+    weight = None if weight is None else weight.float().resolve_neg().contiguous()
     if is_compiling():
         words, bins, resolution = (None, 0, 0) if tally is None else tally[:3]
         inputs = (logits.detach(), labels, packed, index, weight, words)
         loss, saved = ops.loss_forward(*inputs, name, *spec, bins, resolution)
         loss = ops.attach_loss(logits, loss, saved, spec.idk, name)
     else:
+        logits = logits.resolve_neg()  # A kernel reads memory, and would miss a view's lazy sign.
         loss, saved = ops.run_forward(name, logits, labels, packed, index, weight, spec, tally)
         loss = attach(logits, (loss, (kernels(name), saved, spec.idk)))
+        if targets is not None:
+            increment_version(targets)
     if targets is not None and packed is not None and not targets.is_contiguous():
         targets.copy_(packed)
     return loss

@@ -16,14 +16,14 @@ def softmax(logits: Tensor, *, temperature: float = 1.0, backend: Backend = "aut
     """The softmax of logits / temperature over the last dimension, in the logits' dtype."""
     check_temperature(temperature)
     rows = torch.atleast_2d(logits).flatten(0, -2)
-    check_logits(rows)
+    check_logits(rows, narrowest=1)
     name, compiling = resolve(backend, rows), torch.compiler.is_compiling()
-    if name == "reference" or rows.shape[0] == 0:
+    if name == "reference" or rows.shape[0] == 0 or rows.shape[1] == 1:
         once = logits if compiling else OnceDifferentiable.apply(logits)
         return reference.softmax(once, temperature=temperature)
-    return (softmax_forward if compiling else _Softmax.apply)(rows, float(temperature), name).view(
-        logits.shape
-    )
+    if compiling:
+        return softmax_forward(rows, float(temperature), name).view(logits.shape)
+    return _Softmax.apply(rows.resolve_neg(), float(temperature), name).view(logits.shape)
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor | None = None) -> None:
@@ -41,7 +41,8 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         (logits,) = ctx.saved_tensors
-        gradient = kernels(ctx.backend).softmax_backward(logits, upstream.contiguous(), ctx.temperature)
+        packed = upstream.resolve_neg().contiguous()
+        gradient = kernels(ctx.backend).softmax_backward(logits, packed, ctx.temperature)
         return final(gradient, logits, upstream), None, None
 
 

@@ -72,6 +72,12 @@ def load(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_tile(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`load` with neighbouring threads along the last axis. Triton 3.6 and 3.8 would choose different axes."""
+    return tl.reshape(load(tl.ravel(address), tl.ravel(mask)), address.shape)
+
+
+@triton.jit
 def store(address: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     """Round to nearest, ties to even."""
     if INTERPRETED and address.dtype.element_ty == tl.bfloat16:

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from socrates_kernels.gpu.arithmetic import INF, LOG2_E, finite
-from socrates_kernels.gpu.rows import Body, body_address, body_of, edge_column, load
+from socrates_kernels.gpu.rows import Body, body_address, body_of, edge_column, load, load_tile
 
 NO_COLUMN = tl.constexpr(2**31 - 1)
 
@@ -116,7 +116,7 @@ def scan_rows(
             slot < 2 * GROUP, edge_column(slot, body.start[None, :], body.length[None, :]), column
         )
 
-    z = load(row[None, :] + column.to(tl.int64) * stride, column < classes)
+    z = load_tile(row[None, :] + column.to(tl.int64) * stride, column < classes)
     top = tl.max(z, 0)
     prediction = tl.min(tl.where(z == top[None, :], column, NO_COLUMN), 0)
     z = tl.where(column == prediction[None, :], -INF, z)

@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+import socrates_fast as sf
+from socrates_fast.verification.findings import relative_error
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Each launch, as everything that its compiled code depends on."""
+    from socrates_kernels.gpu.launch import Kernel
+
+    launches, launch = [], Kernel.launch
+
+    def spy(kernel, programs, warps, constants, *arguments):
+        types = tuple(each.dtype for each in arguments if isinstance(each, torch.Tensor))
+        launches.append((kernel.jit.__name__, warps, constants, types))
+        launch(kernel, programs, warps, constants, *arguments)
+
+    monkeypatch.setattr(Kernel, "launch", spy)
+    return launches
+
+
+def step(criterion, rows, columns, **options):
+    logits = torch.randn(rows, columns, device=DEVICE, requires_grad=True)
+    labels = torch.randint(columns - 1, (rows,), device=DEVICE)
+    criterion(logits, labels, torch.arange(rows, device=DEVICE), **options).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "count"), [(128, 11, 2), (128, 101, 2), (129, 11, 3), (4, 1001, 3)]
+)
+def test_launch_counts(launched, rows, columns, count):
+    step(sf.SocratesLoss(rows, backend="triton"), rows, columns)
+    assert len(launched) == count
+
+
+def test_a_meter_adds_one_launch_and_no_read_of_the_logits(launched):
+    step(sf.SocratesLoss(8, backend="triton"), 8, 11, meter=sf.Meter(idk=True))
+    assert [name for name, *_ in launched] == ["loss_rows", "tally_rows", "loss_gradient"]
+
+
+def test_batch_sizes_epochs_and_losses_share_four_compiled_kernels(launched):
+    weight, common = torch.rand(10, device=DEVICE), {"warmup_epochs": 1, "backend": "triton"}
+    criteria = [
+        sf.SocratesLoss(300, **common),
+        sf.SATLoss(300, weight=weight, reduction="none", **common),
+        sf.GamblersLoss(reduction="sum", **common),
+    ]
+    for criterion in criteria:
+        for epoch, rows in enumerate([1, 16, 129, 256]):
+            criterion.set_epoch(epoch)
+            step(criterion, rows, 11)
+    assert len(set(launched)) == 4
+
+
+def test_every_kernel_runs_on_a_wide_row():
+    logits, labels = (
+        torch.randn(3, 1001, device=DEVICE).bfloat16(),
+        torch.tensor([0, 500, 999], device=DEVICE),
+    )
+    results = {}
+    for backend, z in (("triton", logits.clone()), ("reference", logits.double())):
+        criterion, meter = sf.SocratesLoss(3, variant="authors", backend=backend), sf.Meter(idk=True)
+        loss = criterion(z.requires_grad_(), labels, torch.arange(3, device=DEVICE), meter=meter)
+        (loss + sf.softmax(z, backend=backend)[:, 7].sum()).backward()
+        results[backend] = (
+            z.grad,
+            [meter.compute().nll, sf.evaluate(z, labels, idk=True, backend=backend).ece],
+        )
+    assert relative_error(results["triton"][0], results["reference"][0]) < 8e-3
+    assert results["triton"][1] == pytest.approx(results["reference"][1], abs=1e-6)

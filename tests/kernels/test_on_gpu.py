@@ -1,0 +1,132 @@
+"""What the interpreter hides: races, rounding, graphs, host syncs and very large offsets."""
+
+import pytest
+import torch
+
+import socrates_fast as sf
+from socrates_fast.verification.findings import TOLERANCES, relative_error
+
+pytestmark = pytest.mark.gpu
+REGIMES = [(128, 11), (128, 101), (100_000, 11), (20_000, 101), (5000, 1001), (600, 32001)]
+
+
+def batch(rows, columns, dtype=torch.float32):
+    logits = torch.empty(rows, columns, device="cuda", dtype=dtype).normal_(0, 3).requires_grad_()
+    return logits, torch.randint(columns - 1, (rows,), device="cuda")
+
+
+@pytest.mark.parametrize(("rows", "columns"), REGIMES)
+def test_duplicate_indices_all_read_the_old_target_and_one_update_is_kept(rows, columns):
+    (logits, labels), index = batch(rows, columns), torch.arange(rows, device="cuda") % 3
+    before = torch.tensor([0.2, 0.5, 0.9], device="cuda")
+    own = before[index]
+    expected = sf.socrates_loss(logits, labels, own, reduction="none")
+    for _ in range(50):
+        targets = before.clone()
+        assert torch.equal(sf.socrates_loss(logits, labels, targets, index, reduction="none"), expected)
+        assert all((own[index == slot] == targets[slot]).any() for slot in range(3))
+
+
+@pytest.mark.parametrize(("rows", "columns"), REGIMES)
+def test_the_same_input_gives_the_same_bits(rows, columns):
+    (logits, labels), index = batch(rows, columns), torch.randperm(rows, device="cuda")
+
+    def run():
+        criterion, meter = sf.SocratesLoss(rows, variant="authors"), sf.Meter(idk=True)
+        loss = criterion(logits, labels, index, meter=meter)
+        return (loss, *torch.autograd.grad(loss, logits), criterion.targets), meter.compute().to_dict()
+
+    tensors, report = run()
+    for _ in range(20):
+        again, same_report = run()
+        assert all(map(torch.equal, tensors, again))
+        assert report == same_report
+
+
+@pytest.mark.parametrize(("rows", "columns"), REGIMES)
+def test_many_programs_agree_with_the_oracle(rows, columns):
+    (logits, labels), index = batch(rows, columns), torch.randperm(rows, device="cuda")
+    labels[::2] = logits[::2, :-1].argmax(1)
+    results = []
+    for z in (logits, logits.double()):
+        criterion, meter = sf.SocratesLoss(rows, variant="authors"), sf.Meter(idk=True)
+        loss, report = criterion(z, labels, index, meter=meter), meter.compute()
+        figures = [report.accuracy, report.nll, report.brier, report.mean_idk, report.accuracy_with_idk]
+        results.append(((loss, *torch.autograd.grad(loss, z), criterion.targets), figures))
+    assert max(map(relative_error, results[0][0], results[1][0])) < 1e-5
+    assert results[0][1] == pytest.approx(results[1][1], abs=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_precision_gradient_is_rounded_once_to_nearest(dtype):
+    logits, labels = batch(128, 11, dtype)
+    narrow, wide = (
+        torch.autograd.grad(1024 * sf.socrates_loss(z, labels, None), z)[0] for z in (logits, logits.float())
+    )
+    assert torch.equal(narrow, wide.to(dtype))
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(128, 11), (5000, 1001)])
+def test_no_host_sync(rows, columns):
+    (logits, labels), index = batch(rows, columns), torch.arange(rows, device="cuda")
+    criterion, meter, of_probs = (
+        sf.SocratesLoss(rows).cuda(),
+        sf.Meter(idk=True),
+        sf.Meter(idk=True, kind="probs"),
+    )
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        criterion.set_epoch(0)
+        criterion(logits, labels, index, meter=meter).backward()
+        meter.update(logits, labels)
+        of_probs.update(sf.softmax(logits), labels)
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            meter.compute()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (meter.compute().n, of_probs.compute().n) == (2 * rows, rows)
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+def test_a_replayed_graph_moves_the_targets_and_fills_the_meter(rows):
+    logits = torch.tensor([[0.0, 0.0, -30.0]] * rows, device="cuda", requires_grad=True)
+    labels, index = torch.zeros(rows, dtype=torch.int64, device="cuda"), torch.arange(rows, device="cuda")
+    criterion, meter = sf.SocratesLoss(rows).cuda(), sf.Meter(idk=True)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        criterion(logits, labels, index, meter=meter).backward()
+        criterion.targets.fill_(1)
+        meter.reset()
+    with torch.cuda.graph(graph, stream=stream):
+        criterion(logits, labels, index, meter=meter).backward()
+    graph.replay()
+    graph.replay()
+    assert criterion.targets.tolist() == pytest.approx([0.905] * rows)
+    assert meter.compute().n == 2 * rows
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(16_800, 128_257), (70_000_000, 31)])
+def test_beyond_2_to_the_31_elements_the_last_row_equals_that_row_alone(rows, columns):
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("needs 24 GiB of GPU memory")
+    logits, labels = batch(rows, columns, torch.bfloat16)
+    assert logits.numel() > 2**31
+    results = []
+    for z, y in ((logits, labels), (logits[-1:].double(), labels[-1:])):
+        targets = torch.full((len(z),), 0.5, device="cuda")
+        loss = sf.socrates_loss(z, y, targets, reduction="none")
+        (gradient,) = torch.autograd.grad(loss.sum(), z)
+        results.append([x[-1:].clone() for x in (loss, targets, gradient, sf.scores(z, idk=True).confidence)])
+    del logits, loss, gradient
+    torch.cuda.empty_cache()
+    assert all(relative_error(a, b) < TOLERANCES[a.dtype] for a, b in zip(*results, strict=True))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_a_device_that_is_not_current():
+    logits, labels = batch(128, 11)
+    there = logits.detach().to("cuda:1").requires_grad_()
+    sf.socrates_loss(logits, labels, None).backward()
+    sf.socrates_loss(there, labels.to("cuda:1"), None).backward()
+    assert torch.equal(logits.grad.cpu(), there.grad.cpu())
