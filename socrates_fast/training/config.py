@@ -13,6 +13,17 @@ Recipe = Literal["default", "socrates-paper", "gap-vgg16", "gap-efficientnet"]
 
 NAMED_DATA = ("digits", "cifar10", "cifar100", "svhn", "food101", "fashion-mnist")
 MAX_SIDE = 2048
+# The settings that matter only where another setting has one of some values.
+_ONLY_WITH = {
+    "variant": ("loss", ["socrates"]),
+    "gamma": ("loss", ["socrates", "focal"]),
+    "target_momentum": ("loss", ["socrates", "sat"]),
+    "reward": ("loss", ["gamblers"]),
+    **dict.fromkeys(
+        ["queue_size", "contrast_weight", "contrast_temperature", "encoder_momentum"], ("loss", ["ccl-sc"])
+    ),
+    **dict.fromkeys(["lr_decay", "lr_step"], ("schedule", ["step"])),
+}
 
 
 def _setting(
@@ -95,6 +106,8 @@ class Config:
             if type(value) in (int, float) and not (low <= value <= high and value < math.inf):
                 wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise ValueError(f"{flag(setting.name)} is {value}, and must be {wanted}")
+        if self.nesterov and not self.momentum:
+            raise ValueError("--nesterov needs a --momentum above 0")
         if self.warmup_epochs and self.loss in ("ce", "focal"):
             raise ValueError(f"--loss {self.loss} has no warm-up; drop --warmup-epochs")
         if self.warmup_epochs >= self.epochs:
@@ -112,6 +125,13 @@ class Config:
         if self.schedule == "step":
             return self.lr * self.lr_decay ** (epoch // self.lr_step)
         return self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2
+
+    def reads(self, name: str) -> bool:
+        """Whether a setting has any effect with this loss and schedule."""
+        if name not in _ONLY_WITH:
+            return True
+        other, values = _ONLY_WITH[name]
+        return getattr(self, other) in values
 
     def fixed(self) -> dict[str, Any]:
         """The settings that cannot change within a run."""

@@ -16,17 +16,6 @@ _NAMES = {
     "gamblers": "Gamblers",
     "socrates": "Socrates",
 }
-# The settings that only some losses read.
-_READERS = {
-    "variant": {"socrates"},
-    "gamma": {"socrates", "focal"},
-    "target_momentum": {"socrates", "sat"},
-    "reward": {"gamblers"},
-    **{
-        name: {"ccl-sc"}
-        for name in ("queue_size", "contrast_weight", "contrast_temperature", "encoder_momentum")
-    },
-}
 
 
 @dataclass(frozen=True)
@@ -82,6 +71,4 @@ def _settings(run: Run) -> dict[str, Any]:
     settings = config.fixed() | {"epochs": config.epochs, "training rows": run.splits["train"]["rows"]}
     for name in ("seed", "loss", "variant", "warmup_epochs", "recipe", "bins"):
         del settings[name]
-    return {
-        name: value for name, value in settings.items() if config.loss in _READERS.get(name, {config.loss})
-    }
+    return {name: value for name, value in settings.items() if config.reads(name)}

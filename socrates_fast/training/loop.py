@@ -1,5 +1,6 @@
 """A run from start to finish."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,8 @@ def train(
     with join(config.device) as world:
         if folder and not earlier:
             world.from_first(lambda: check_unused(folder))
+            if resume and world.rank == 0:
+                warnings.warn(f"{folder} holds no run yet, so a new one starts there", stacklevel=2)
         backend = backends.resolve(config.backend, torch.empty(0, device=world.device))
         data = world.in_turn(lambda: load_data(config))
         trainer = _build_trainer(config, data, world)

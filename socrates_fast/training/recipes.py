@@ -1,5 +1,6 @@
 """Named sets of settings. A flag overrides its recipe, which overrides the defaults of the data."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -78,7 +79,7 @@ _WARMUP_DIVISOR = {"sat": 2, "ccl-sc": 2, "gamblers": 3}
 
 def configure(**given: Any) -> Config:
     """The settings of a new run, from those `given` and their recipe."""
-    given = _with_full_paths(given)
+    given = _tidied(given)
     name = Config(recipe=given.get("recipe", "default")).recipe
     data = (RECIPES[name] | given).get("data", Config.data)
     settings = _BY_DATA.get(data, {}) | RECIPES[name]
@@ -92,22 +93,31 @@ def configure(**given: Any) -> Config:
     config = Config(**settings | given)
     if "warmup_epochs" not in given and config.loss in _WARMUP_DIVISOR:
         config = replace(config, warmup_epochs=config.epochs // _WARMUP_DIVISOR[config.loss])
+    if unread := [flag(name) for name in given if not config.reads(name)]:
+        warnings.warn(
+            f"{config.loss} on a {config.schedule} schedule does not use {', '.join(unread)}", stacklevel=2
+        )
     return config
 
 
 def reconfigure(stored: Config, **given: Any) -> Config:
     """The settings of a resumed run. Those `given` must agree with what it has trained on so far."""
+    given = _tidied(given)
     for name, value in stored.fixed().items():
         if given.get(name, value) != value:
             raise ValueError(
                 f"this run has {flag(name)} {value} and cannot go on with {given[name]}; "
                 "drop the flag, or start a new run in another folder"
             )
-    return replace(stored, **_with_full_paths(given))
+    return replace(stored, **given)
 
 
-def _with_full_paths(given: dict[str, Any]) -> dict[str, Any]:
-    """A run must find its data again from any working directory."""
+def _letters(name: str) -> str:
+    return name.lower().replace("-", "").replace("_", "")
+
+
+def _tidied(given: dict[str, Any]) -> dict[str, Any]:
+    """One spelling for each name, and full paths, so that a run finds its data from any directory."""
 
     def full(path: str | Path) -> str:
         return str(Path(path).expanduser().absolute())
@@ -115,11 +125,14 @@ def _with_full_paths(given: dict[str, Any]) -> dict[str, Any]:
     given = dict(given)
     if "data" in given:
         typed = str(given["data"])
-        names = {name.replace("-", ""): name for name in NAMED_DATA}
-        name = names.get(typed.lower().replace("-", "").replace("_", ""))
+        name = {_letters(name): name for name in NAMED_DATA}.get(_letters(typed))
         # `CIFAR-10` is the named set unless a folder is called so; `cifar10` always is, `./cifar10` never.
         named = name is not None and (name == typed or not Path(typed).exists())
         given["data"] = name if named else full(typed)
+    if "model" in given:
+        # `VGG-16` must be the papers' network, as `vgg16` is, and not torchvision's.
+        own = {_letters(name): name for name in ("small-cnn", "vgg16", "resnet34")}
+        given["model"] = own.get(_letters(given["model"]), given["model"])
     if "data_dir" in given:
         given["data_dir"] = full(given["data_dir"])
     if "extra_test" in given:

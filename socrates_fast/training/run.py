@@ -192,6 +192,8 @@ def check_unused(folder: Path) -> None:
         raise ValueError(
             f"{folder} already holds a run; add --resume to go on with it, or choose another --out"
         )
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file; --out needs a folder")
     if folder.exists() and any(not path.match(_PARTIAL) for path in folder.iterdir()):
         raise ValueError(f"{folder} is not empty; choose another --out")
 

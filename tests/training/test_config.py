@@ -46,6 +46,16 @@ def test_a_folder_named_like_a_data_set_is_reached_by_its_path(tmp_path, monkeyp
     assert configure(data="./cifar10").data == str(tmp_path / "cifar10")
 
 
+def test_the_papers_spelling_of_a_model_gives_the_papers_network():
+    typed = ["VGG-16", "VGG16", "ResNet-34", "torchvision:vgg16"]
+    assert [configure(model=name).model for name in typed] == ["vgg16", "vgg16", "resnet34", typed[-1]]
+
+
+def test_a_flag_with_no_effect_is_mentioned():
+    with pytest.warns(UserWarning, match=r"ce on a cosine schedule does not use --gamma, --lr-step$"):
+        configure(loss="ce", gamma=3.0, schedule="cosine", lr_step=5, lr=0.2)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -54,6 +64,7 @@ def test_a_folder_named_like_a_data_set_is_reached_by_its_path(tmp_path, monkeyp
         ({"gamma": math.inf}, "--gamma is inf"),
         ({"val_fraction": 1.0}, "--val-fraction is 1.0"),
         ({"image_size": 10**6}, "--image-size is 1000000"),
+        ({"nesterov": True, "momentum": 0.0}, "--nesterov needs"),
         ({"loss": "hinge"}, "--loss cannot be 'hinge'"),
         ({"recipe": "mine"}, "--recipe cannot be 'mine'"),
         ({"epochs": "3"}, "--epochs cannot be '3'"),

@@ -118,7 +118,7 @@ def test_mixed_sizes_become_a_square_and_only_large_images_stream(tmp_path):
     rows = [torch.tensor([5, 0]), torch.tensor([3])]
     for streamed, held in zip(large.batches(rows, CPU, workers=1), small.batches(rows, CPU), strict=True):
         assert torch.equal(streamed.pixels[:, 0, 0], held.pixels[:, 0, 0])
-        assert torch.equal(streamed.index, held.index)
+        assert torch.equal(streamed.rows, held.rows)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -197,6 +197,28 @@ def test_bad_arrays_are_named(tmp_path, arrays, message):
     np.savez(tmp_path / "d.npz", **arrays)
     with pytest.raises(ValueError, match=rf"d\.npz: .*{message}"):
         load(tmp_path / "d.npz")
+
+
+def test_an_archive_of_images_is_not_taken_for_arrays(tmp_path):
+    archive = shutil.make_archive(tmp_path / "images", "zip", write_classes(tmp_path / "images"))
+    with pytest.raises(ValueError, match="unpack"):
+        load(archive)
+
+
+def test_images_past_the_limit_are_refused_unless_resized(tmp_path):
+    np.savez(path := tmp_path / "wide.npz", images=np.zeros((12, 4, 2049), np.uint8), labels=LABELS)
+    with pytest.raises(ValueError, match=r"4×2049.*--image-size"):
+        load(path)
+    assert load(path, image_size=8).shape == (1, 8, 8)
+
+
+def test_linked_folders_are_followed_but_not_in_a_circle(tmp_path):
+    write_classes(tmp_path / "images")
+    (tmp_path / "images" / "cat" / "more").symlink_to(write_classes(tmp_path / "other") / "cat")
+    assert load(tmp_path / "images").splits["train"].labels.bincount().tolist() == [8, 4]
+    (tmp_path / "images" / "cat" / "up").symlink_to("..")
+    with pytest.raises(ValueError, match="leads back to"):
+        load(tmp_path / "images")
 
 
 def test_a_truncated_npz_is_named(tmp_path, blobs):

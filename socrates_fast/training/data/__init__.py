@@ -5,13 +5,14 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from socrates_fast.training.config import NAMED_DATA, Config
+from socrates_fast.training.config import MAX_SIDE, NAMED_DATA, Config
 from socrates_fast.training.data.arrays import corrupted_test_set, load_npz, npz_test_set
 from socrates_fast.training.data.folders import folder_split, load_folder
 from socrates_fast.training.data.named import load_named
 from socrates_fast.training.data.splits import Source, Split, hold_out
 
 TEST_FRACTION = 0.2
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Data:
 
 def load_data(config: Config) -> Data:
     classes, train, val, test = _source(config)
+    if max(train.shape[1:]) > MAX_SIDE:
+        raise ValueError(
+            f"the images are {train.shape[1]}×{train.shape[2]}, and a side may have {MAX_SIDE} pixels; "
+            "give --image-size"
+        )
     if test is None:
         train, test = hold_out(train, TEST_FRACTION)
         if test is None:
@@ -62,6 +68,8 @@ def _source(config: Config) -> Source:
     path = Path(config.data)
     if not path.exists():
         raise ValueError(f"{path} does not exist; --data takes a folder, an .npz or {', '.join(NAMED_DATA)}")
+    if path.is_file() and path.suffix.lower() in _ARCHIVES:
+        raise ValueError(f"{path} is an archive; unpack it, and give its folder")
     return load_folder(path, size) if path.is_dir() else load_npz(path, size)
 
 

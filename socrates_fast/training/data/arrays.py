@@ -67,7 +67,8 @@ def _read_npz(path: Path) -> tuple[dict[str, Pair], np.ndarray | None]:
                         raise ValueError(f"it has {x} but no {y}")
                     pairs[name] = file[stored[x]], file[stored[y]]
             if not pairs:
-                raise ValueError(f"it needs x_train and y_train, or images and labels, and has {list(file)}")
+                found = list(file)[:10]
+                raise ValueError(f"it needs x_train and y_train, or images and labels, and has {found}")
             return pairs, file[stored["classes"]].ravel() if "classes" in stored else None
 
 

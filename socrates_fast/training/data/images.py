@@ -21,14 +21,16 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
 
 
-def find_images(folder: Path) -> tuple[list[Path], list[Path]]:
+def find_images(folder: Path, _above: tuple[Path, ...] = ()) -> tuple[list[Path], list[Path]]:
     """The image files at any depth under `folder`, in order, and the other visible files."""
+    if (real := folder.resolve()) in _above:
+        raise ValueError(f"{folder} leads back to {real} through a link, so its images would repeat")
     images, others = [], []
     for path in sorted(folder.iterdir(), key=lambda path: path.name):
         if is_hidden(path.name):
             continue
         if path.is_dir():
-            below = find_images(path)
+            below = find_images(path, (*_above, real))
             images += below[0]
             others += below[1]
         elif path.suffix.lower() in SUFFIXES:
