@@ -113,7 +113,7 @@ def _spread(seeds: list[Any]) -> Any:
 
 
 def draw(groups: Sequence[Group], folder: Path, split: str = "test") -> list[Path]:
-    """Overlay the methods: histories averaged over seeds, and risk-coverage of all their seeds' rows."""
+    """Overlay the methods: their histories and risk-coverage curves, each averaged over seeds."""
     folder.mkdir(parents=True, exist_ok=True)
     histories = {g.label: _mean([run.history() for run in g.runs]) for g in groups if not g.scaled}
     paths = [folder / "history.png"]
@@ -126,12 +126,17 @@ def draw(groups: Sequence[Group], folder: Path, split: str = "test") -> list[Pat
             scanned.append(scores(logits, idk=run.idk, temperature=_temperature(run, group.scaled)))
             correct.append(scanned[-1].prediction == labels)
         for score in SCORES if group.runs[0].idk else SCORES[:2]:
-            keys = torch.cat([seed.key(score) for seed in scanned])
+            keys = torch.cat([_ranks(seed.key(score)) for seed in scanned])
             curves[score][group.label] = RiskCoverage.from_keys(keys, torch.cat(correct))
     for score, overlaid in curves.items():
         paths.append(folder / f"risk-coverage-{score}.png")
         risk_coverage_plot(overlaid, paths[-1])
     return paths
+
+
+def _ranks(keys: torch.Tensor) -> torch.Tensor:
+    """Pooled by rank, every seed accepts as many rows, so the pooled risk is the mean of theirs."""
+    return torch.searchsorted(keys.sort().values, keys.contiguous()).float()
 
 
 def _mean(seeds: Sequence[Any]) -> Any:
@@ -142,4 +147,4 @@ def _mean(seeds: Sequence[Any]) -> Any:
         return [_mean(lines) for lines in zip(*seeds, strict=True)]
     if isinstance(seeds[0], dict):
         return {key: _mean([seed.get(key) for seed in seeds]) for key in seeds[0]}
-    return statistics.fmean(seeds) if isinstance(seeds[0], float) else seeds[0]
+    return statistics.fmean(seeds) if all(isinstance(seed, float) for seed in seeds) else seeds[0]

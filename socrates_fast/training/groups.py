@@ -9,12 +9,14 @@ from typing import Any
 
 from socrates_fast.training.run import Run
 
+# In the order shown. Those that every plot has come first, so that a method keeps its colour.
 _NAMES = {
-    "ce": "cross-entropy",
-    "sat": "SAT",
-    "ccl-sc": "CCL-SC",
-    "gamblers": "Gamblers",
     "socrates": "Socrates",
+    "sat": "SAT",
+    "gamblers": "Gamblers",
+    "focal": "focal",
+    "ccl-sc": "CCL-SC",
+    "ce": "cross-entropy",
 }
 
 
@@ -46,7 +48,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         for name, value in _settings(run).items():
             values[name].add(value)
     groups = defaultdict(list)
-    for run in runs:
+    for run in sorted(runs, key=lambda run: list(_NAMES).index(run.config.loss)):
         config = run.config
         notes: list[str] = [config.variant] if config.loss == "socrates" else []
         warmups = {other.config.warmup_epochs for other in runs if other.config.loss == config.loss}
@@ -54,7 +56,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         if config.warmup_epochs if config.loss == "socrates" else len(warmups) > 1:
             notes.append(f"warm-up {config.warmup_epochs}")
         notes += [f"{name}={value}" for name, value in _settings(run).items() if len(values[name]) > 1]
-        groups[_NAMES.get(config.loss, config.loss) + (f" ({', '.join(notes)})" if notes else "")].append(run)
+        groups[_NAMES[config.loss] + (f" ({', '.join(notes)})" if notes else "")].append(run)
 
     result = []
     for label, members in groups.items():
@@ -63,7 +65,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         result.append(Group(label, members))
         if members[0].config.loss == "ce" and all("val" in run.splits for run in members):
             result.append(Group(f"{label} + temperature scaling", members, scaled=True))
-    return result
+    return sorted(result, key=lambda group: group.scaled)
 
 
 def _settings(run: Run) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import platform
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields, replace
@@ -178,7 +179,8 @@ def _check_history(lines: list[Any], path: Path) -> None:
 
 def _are_figures(part: Any) -> bool:
     names = ("loss", "accuracy", "ece", "mce")
-    return isinstance(part, dict) and all(type(part.get(name)) in (int, float) for name in names)
+    figures = [part.get(name) for name in names] if isinstance(part, dict) else [None]
+    return all(type(figure) in (int, float) and math.isfinite(figure) for figure in figures)
 
 
 def held_out(line: dict[str, Any]) -> Any:

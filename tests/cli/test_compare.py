@@ -8,6 +8,7 @@ import torch
 
 import socrates_fast as sf
 from socrates_fast.predictions import save_predictions
+from socrates_fast.training import compare
 from socrates_fast.training.config import Config
 from socrates_fast.training.run import Run
 
@@ -126,6 +127,23 @@ def test_tables_and_plots(cli, make_run, tmp_path):
     markdown = cli("compare", tmp_path / "runs", "--markdown")[1]
     assert r"| Socrates (paper, model=\[bold\]\$x\$\|) | 1 | 75.00 |" in markdown
     assert "| 75% | 33.33 | 33.33 |" in markdown
+
+
+def test_a_plotted_curve_is_the_mean_of_its_seeds_whatever_their_scales(cli, make_run, tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(compare, "risk_coverage_plot", lambda curves, _: drawn.append(curves["focal"]))
+    monkeypatch.setattr(compare, "history_plot", lambda *_: None)
+    for seed, scale in enumerate((1, 10)):
+        make_run(
+            str(seed),
+            {"test": scale * np.random.default_rng(seed).normal(size=(50, 2))},
+            loss="focal",
+            seed=seed,
+        )
+    (focal,) = methods(cli, tmp_path / "runs", "--plots", tmp_path / "plots").values()
+    figures = focal["selective"]["confidence"]
+    assert drawn[0].aurc == pytest.approx(figures["aurc"]["mean"])
+    assert drawn[0].risk_at(0.2) == pytest.approx(figures["risk_at"]["0.2"]["mean"])
 
 
 def test_runs_that_cannot_be_compared(cli, make_run, tmp_path):
