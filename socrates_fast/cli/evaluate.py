@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -44,20 +44,32 @@ def evaluate(
         int | None, typer.Option(metavar="N", help="Also score N views of a run's images.")
     ] = None,
     zoom: Annotated[float | None, typer.Option(help="Zoom into the bin that holds this confidence.")] = None,
-    plots: Annotated[Path | None, typer.Option(metavar="DIR", help="Write PNG plots to this folder.")] = None,
+    plots: Annotated[Path | None, typer.Option(metavar="DIR", help="Write plots to this folder.")] = None,
+    plot_format: Annotated[Literal["png", "pdf", "svg"], typer.Option(help="The plots' format.")] = "png",
     max_ece: Annotated[float | None, typer.Option(help="Exit with status 1 if ECE is above this.")] = None,
     as_json: inputs.Json = False,
 ) -> None:
     """Report accuracy, calibration and risk-coverage of a predictions file or a run."""
     if max_ece is not None and not 0 <= max_ece <= 1:
         raise ValueError(f"--max-ece is {max_ece}; it must be a fraction in [0, 1], such as 0.05 for 5%")
+    if zoom is not None and not 0 < zoom <= 1:
+        raise ValueError(f"--zoom is {zoom}; it must be a confidence in (0, 1]")
     if plots is not None and plots.is_file():
         raise ValueError(f"--plots needs a folder, and {plots} is a file")
     from socrates_fast import metrics
+    from socrates_fast.metrics.inputs import check_count
+    from socrates_fast.metrics.report import MAX_BOOTSTRAP
     from socrates_fast.predictions import Confidences
+    from socrates_fast.selection.voting import MAX_VIEWS
 
-    if bins is not None and not 1 <= bins <= metrics.MAX_BINS:
-        raise ValueError(f"--bins is {bins}; it must be from 1 to {metrics.MAX_BINS}")
+    # Refused here, before a large file is read.
+    for flag, value, lowest, highest in (
+        ("--bins", bins, 1, metrics.MAX_BINS),
+        ("--bootstrap", bootstrap, 0, MAX_BOOTSTRAP),
+        ("--views", views, 1, MAX_VIEWS),
+    ):
+        if value is not None:
+            check_count(flag, value, lowest, highest)
     run = inputs.open_run(source, split, views)
     split, ece_bins = split or "test", bins or (15 if run is None else run.config.bins)
     profile = profile or views is not None or zoom is not None
@@ -75,20 +87,21 @@ def evaluate(
         settings: dict[str, Any] = {"idk": data.idk, "kind": data.kind, "temperature": temperature}
         report = metrics.evaluate(data.originals, data.labels, bins=ece_bins, bootstrap=bootstrap, **settings)
         if profile or data.values.ndim == 3:
-            from socrates_fast.selection import compare_scores, vote
+            from socrates_fast.selection import Vote, compare_scores, vote
 
+            voted: Vote | None
             if run is not None and views is not None:
                 scores, voted = inputs.run_views(run, split, views, idk=data.idk, temperature=temperature)
             else:
                 scores = metrics.scores(data.originals, **settings)
-                voted = vote(data.values, **settings) if data.values.ndim == 3 else None  # type: ignore[assignment]
+                voted = vote(data.values, **settings) if data.values.ndim == 3 else None
             classes = data.values.shape[-1] - data.idk
             rankings = compare_scores(
                 scores, data.labels, classes=classes, vote=voted, bins=bins or _PROFILE_BINS, zoom_at=zoom
             )
 
     if plots is not None:
-        _draw(report, rankings, run, plots)
+        _draw(report, rankings, run, plots, plot_format)
     if as_json:
         compared = {"rankings": {name: each.to_dict() for name, each in rankings.items()}} if rankings else {}
         print(json.dumps(report.to_dict() | compared, indent=2, allow_nan=False))
@@ -100,8 +113,8 @@ def evaluate(
 
 
 def _in_chunks(source: Path, chunked: bool | None) -> bool:
-    is_npy = source.suffix.lower() == ".npy" and source.is_file()
-    if chunked and source.exists() and not is_npy:
+    is_npy = source.suffix.lower() == ".npy" and not source.is_dir()
+    if chunked and not is_npy:
         raise ValueError(f"only a .npy file can be read in chunks, not {source}")
     return is_npy and source.stat().st_size > EXACT_BYTES if chunked is None else chunked
 
@@ -117,21 +130,22 @@ def _stream(
     from socrates_fast.metrics import Meter
     from socrates_fast.predictions import stream_predictions
 
-    given = None if kind is None else kind.value
-    meter = Meter(idk=bool(idk), bins=bins, kind=given or "logits", temperature=temperature)
-    for chunk in stream_predictions(source, labels=labels, idk=idk, kind=given):
+    meter = Meter(idk=bool(idk), bins=bins, kind=kind or "logits", temperature=temperature)
+    for chunk in stream_predictions(source, labels=labels, idk=idk, kind=kind):
         meter.update(chunk.values, chunk.labels)
     return meter.compute()
 
 
-def _draw(report: "Report", rankings: "dict[str, Ranking]", run: "Run | None", folder: Path) -> None:
+def _draw(
+    report: "Report", rankings: "dict[str, Ranking]", run: "Run | None", folder: Path, format: str
+) -> None:
     from socrates_fast import plots
 
-    paths = plots.report_plots(report, folder)
+    paths = plots.report_plots(report, folder, format)
     if rankings:
-        paths += plots.profile_plots(rankings, folder)
+        paths += plots.profile_plots(rankings, folder, format)
     if run is not None:
-        paths.append(plots.history_plot({run.folder.resolve().name: run.history()}, folder / "history.png"))
+        paths.append(plots.history_plot({"run": run.history()}, folder / f"history.{format}"))
     print(f"plots in {folder}: {', '.join(path.name for path in paths)}", file=sys.stderr)
 
 

@@ -1,8 +1,7 @@
 """What `evaluate` and `threshold` share: their input flags, and a FILE or RUN opened as predictions."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -12,12 +11,8 @@ if TYPE_CHECKING:
     from socrates_fast.selection import Vote
     from socrates_fast.training.run import Run
 
-
-class KindName(StrEnum):
-    logits = "logits"
-    probs = "probs"
-
-
+# Spelled out here, because importing the library's would make --help load torch.
+KindName = Literal["logits", "probs"]
 _INPUT = "Input"
 Source = Annotated[
     Path,
@@ -54,9 +49,11 @@ def open_run(source: Path, split: str | None, views: int | None) -> "Run | None"
         run = Run.open(source)
         run.require_finished()
         return run
-    if source.exists() and split is not None:
+    if not source.exists():
+        raise FileNotFoundError(f"{source} does not exist")
+    if split is not None:
         raise ValueError(f"--split picks from a run folder, and {source} is a file")
-    if source.exists() and views is not None:
+    if views is not None:
         raise ValueError(
             f"--views runs a run's model, and {source} is a file; for another model's view scores, "
             "save its logits with shape (views, n, columns) and leave --views out"
@@ -74,7 +71,7 @@ def read(
         if split not in run.splits or not source.exists():
             held = [name for name in run.splits if run.predictions_path(name).exists()]
             raise ValueError(f"{run.folder} has no predictions for {split!r}; --split may be one of {held}")
-    return read_predictions(source, labels=labels, idk=idk, kind=None if kind is None else kind.value)
+    return read_predictions(source, labels=labels, idk=idk, kind=kind)
 
 
 def run_views(run: "Run", split: str, count: int, *, idk: bool, temperature: float) -> "tuple[Scores, Vote]":

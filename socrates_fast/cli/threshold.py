@@ -3,9 +3,8 @@
 import json
 import sys
 from dataclasses import asdict
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -21,14 +20,7 @@ if TYPE_CHECKING:
     # Each certifying row's key, whether it is right, and the settings of the selector.
     Ranked = tuple[np.ndarray, np.ndarray, dict[str, Any]]
 
-
-class ScoreName(StrEnum):
-    confidence = "confidence"
-    idk = "idk"
-    gap = "gap"
-    min_confidence = "min_confidence"
-    min_gap = "min_gap"
-    gap_at_min_confidence = "gap_at_min_confidence"
+ScoreName = Literal["confidence", "gap", "idk", "min_confidence", "min_gap", "gap_at_min_confidence"]
 
 
 def threshold(
@@ -36,7 +28,13 @@ def threshold(
     risk: Annotated[float | None, typer.Option(help="Certify this error rate among accepted inputs.")] = None,
     coverage: Annotated[float | None, typer.Option(help="Or accept this fraction of the inputs.")] = None,
     delta: Annotated[float, typer.Option(help="The chance that the certificate is wrong.")] = 0.05,
-    score: Annotated[ScoreName, typer.Option(help="The last three need views.")] = ScoreName.confidence,
+    score: Annotated[
+        ScoreName,
+        typer.Option(
+            metavar="NAME",
+            help="confidence, idk or gap; over views, min_confidence, min_gap or gap_at_min_confidence.",
+        ),
+    ] = "confidence",
     views: Annotated[int | None, typer.Option(metavar="N", help="Views of a run's images: 25.")] = None,
     fit_temperature: Annotated[
         bool,
@@ -79,7 +77,7 @@ def threshold(
         key, correct, settings = _rank_confidences(data, bool(idk), kind)
     else:
         given = None if fit_temperature else temperature
-        key, correct, settings = _rank(data, run, split, score.value, 25 if views is None else views, given)
+        key, correct, settings = _rank(data, run, split, score, 25 if views is None else views, given)
 
     try:
         selector = Selector.from_keys(key, correct, risk=risk, coverage=coverage, delta=delta, **settings)
@@ -110,7 +108,7 @@ def _rank_confidences(data: "Confidences", idk: bool, kind: inputs.KindName | No
     return (
         logit(data.confidence),
         data.correct,
-        {"idk": idk, "kind": "logits" if kind is None else kind.value},
+        {"idk": idk, "kind": kind or "logits"},
     )
 
 

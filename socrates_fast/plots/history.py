@@ -19,14 +19,22 @@ _PANELS = {
     "mce": "MCE",
     "mean_idk": "Mean idk probability",
 }
-_SPLITS = {"train": ("training", ":"), "val": ("validation", "-"), "test": ("test", "--")}
+_SPLITS: dict[str, tuple[str, Any]] = {
+    "train": ("training", ":"),
+    "val": ("validation", "-"),
+    "test": ("test", "--"),
+}
 
 
 def history_plot(histories: Mapping[str, History], path: str | Path) -> Path:
-    """Draw loss, accuracy, ECE, MCE and mean idk probability: coloured by label and dashed by split."""
+    """Draw loss, accuracy, ECE, MCE and mean idk probability: dashed by split.
+
+    Several histories are coloured by label, and a single one by split.
+    """
     figure = style.new_figure(10, 5.6)
     panels = iter(figure.subplots(2, 3).flat)
-    drawn = set()
+    drawn, alone = set(), len(histories) == 1
+    colours = {split: style.colour(number) for number, split in enumerate(_SPLITS)}
     for name, title in _PANELS.items():
         lines = [
             (number, split, [line["epoch"] for line in history], values)
@@ -39,8 +47,8 @@ def history_plot(histories: Mapping[str, History], path: str | Path) -> Path:
         axes = next(panels)
         for number, split, epochs, values in lines:
             marker = "o" if len(epochs) == 1 else None
-            look = {"color": style.colour(number), "linestyle": _SPLITS[split][1], "linewidth": 1.4}
-            axes.plot(epochs, values, marker=marker, **look)
+            colour = colours[split] if alone else style.colour(number)
+            axes.plot(epochs, values, marker=marker, color=colour, linestyle=_SPLITS[split][1], linewidth=1.4)
             drawn.add(split)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
         if name != "accuracy":
@@ -50,10 +58,13 @@ def history_plot(histories: Mapping[str, History], path: str | Path) -> Path:
     spare = list(panels)
     for axes in spare:
         axes.set_axis_off()
-    splits = [look for split, look in _SPLITS.items() if split in drawn]
-    handles = [Line2D([], [], color=style.colour(number), linewidth=3) for number in range(len(histories))]
-    handles += [Line2D([], [], color=style.GREY, linestyle=dash) for _, dash in splits]
-    style.legend(spare[0], handles, [*histories, *(name for name, _ in splits)], loc="center left")
+    labels = [] if alone else list(histories)
+    handles = [Line2D([], [], color=style.colour(number), linewidth=3) for number in range(len(labels))]
+    for split, (label, dash) in _SPLITS.items():
+        if split in drawn:
+            labels.append(label)
+            handles.append(Line2D([], [], color=colours[split] if alone else style.GREY, linestyle=dash))
+    style.legend(spare[0], handles, labels, loc="center left")
     return style.save(figure, path)
 
 

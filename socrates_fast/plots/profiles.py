@@ -24,11 +24,11 @@ _NAMES = {
 _PARTS = ("Right (share of inputs)", "Wrong (share of inputs)", "Accuracy in the bin", "Overall accuracy")
 
 
-def profile_plots(rankings: Mapping[str, Ranking], folder: str | Path) -> list[Path]:
+def profile_plots(rankings: Mapping[str, Ranking], folder: str | Path, format: str = "png") -> list[Path]:
     """Write profiles.png, with a panel for each score and zoom, and scores.png, which overlays the scores."""
     return [
-        style.save(_panels(rankings), Path(folder) / "profiles.png"),
-        style.save(_overlay(rankings), Path(folder) / "scores.png"),
+        style.save(_panels(rankings), Path(folder) / f"profiles.{format}"),
+        style.save(_overlay(rankings), Path(folder) / f"scores.{format}"),
     ]
 
 
@@ -39,7 +39,8 @@ def _panels(rankings: Mapping[str, Ranking]) -> Figure:
         panels.append((ranking.profile, _NAMES[name], None))
         if ranking.zoom is not None and ranking.zoom_range is not None:
             low, high = ranking.zoom_range
-            panels.append((ranking.zoom, _NAMES[ZOOMED_BY[name]], f"Zoom: {name} in ({low:.2g}, {high:.2g}]"))
+            title = f"{_NAMES[name].removesuffix(' over views')} in ({low:.3g}, {high:.3g}]"
+            panels.append((ranking.zoom, _NAMES[ZOOMED_BY[name]], title))
     columns = len(panels) if len(panels) <= 4 else 4
     rows = math.ceil(len(panels) / columns)
     figure = style.new_figure(max(3.1 * columns, 9.3), 3.0 * rows + 0.4)
@@ -68,18 +69,15 @@ def _draw_profile(axes: Axes, profile: Profile) -> list[Artist]:
 
 
 def _overlay(rankings: Mapping[str, Ranking]) -> Figure:
-    figure = style.new_figure(10, 4.2)
+    figure = style.new_figure(10, 4.6)
     profiles, curves = figure.subplots(1, 2)
-    handles: list[Artist] = []
     for number, ranking in enumerate(rankings.values()):
         edges, accuracy = ranking.profile.edges, ranking.profile.accuracy
-        handles += profiles.plot(
-            (edges[:-1] + edges[1:]) / 2, accuracy, marker="o", ms=3, **style.line(number)
-        )
+        profiles.plot((edges[:-1] + edges[1:]) / 2, accuracy, marker="o", ms=3, **style.line(number))
     profiles.plot([0, 1], [0, 1], "--", color="black", linewidth=0.9)
     profiles.set(xlim=(0, 1), ylim=(0, 1.02))
     style.dress(profiles, "Score", "Accuracy in the bin", "(a) Accuracy profile")
-    style.legend(profiles, handles, list(rankings), loc="lower right")
-    draw_risk_coverage(curves, {name: ranking.curve for name, ranking in rankings.items()})
+    entries = draw_risk_coverage(curves, {_NAMES[name]: ranking.curve for name, ranking in rankings.items()})
+    style.legend(figure, *entries, loc="outside lower center", ncols=3)
     curves.set_title("(b) Risk and coverage", fontsize=10, loc="left")
     return figure

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
@@ -14,11 +16,11 @@ from socrates_fast.plots import style
 _MAX_POINTS = 2000
 
 
-def report_plots(report: Report, folder: str | Path) -> list[Path]:
+def report_plots(report: Report, folder: str | Path, format: str = "png") -> list[Path]:
     """Write reliability.png, and risk_coverage.png with a curve for each score."""
     return [
-        reliability_plot(report.calibration, Path(folder) / "reliability.png"),
-        risk_coverage_plot(report.curves, Path(folder) / "risk_coverage.png"),
+        reliability_plot(report.calibration, Path(folder) / f"reliability.{format}"),
+        risk_coverage_plot(report.curves, Path(folder) / f"risk_coverage.{format}"),
     ]
 
 
@@ -30,32 +32,28 @@ def reliability_plot(calibration: Calibration, path: str | Path) -> Path:
 def risk_coverage_plot(curves: Mapping[str, RiskCoverage], path: str | Path) -> Path:
     """Overlay curves, each under its label."""
     figure = style.new_figure(5.2, 3.8)
-    draw_risk_coverage(figure.subplots(), curves)
+    axes = figure.subplots()
+    style.legend(axes, *draw_risk_coverage(axes, curves), loc="upper left")
     return style.save(figure, path)
 
 
 def reliability_figure(calibration: Calibration) -> Figure:
-    figure = style.new_figure(4.2, 5.0)
+    figure = style.new_figure(4.4, 5.4)
     above, below = figure.subplots(2, sharex=True, height_ratios=(3.4, 1))
     filled = calibration.count > 0
     accuracy, confidence = calibration.accuracy[filled], calibration.confidence[filled]
     left, width = calibration.edges[:-1][filled], np.diff(calibration.edges)[filled]
-    shape = {"width": width, "align": "edge", "linewidth": min(0.6, 20 / len(filled))}
+    shape: dict[str, Any] = {"width": width, "align": "edge", "linewidth": min(0.6, 20 / len(filled))}
 
     bars = above.bar(left, accuracy, color=style.BLUE, edgecolor="white", **shape)
-    gaps = above.bar(
-        left,
-        confidence - accuracy,
-        bottom=accuracy,
-        color=style.ORANGE + "80",
-        edgecolor=style.ORANGE,
-        **shape,
-    )
+    # Hatched and not filled, because an underconfident bin's gap lies on top of its bar.
+    hatched: dict[str, Any] = {"fill": False, "hatch": "/////", "edgecolor": style.ORANGE}
+    gaps = above.bar(left, confidence - accuracy, bottom=accuracy, **hatched, **shape)
     (diagonal,) = above.plot([0, 1], [0, 1], "--", color="black", linewidth=1)
     above.set(xlim=(0, 1), ylim=(0, 1))
     style.dress(above, ylabel="Accuracy", title=f"ECE {calibration.ece:.2%}    MCE {calibration.mce:.2%}")
-    labels = ["Accuracy", "Gap to mean confidence", "Perfect calibration"]
-    style.legend(above, [bars, gaps, diagonal], labels, loc="upper left")
+    labels = ["Accuracy", "Gap to confidence", "Calibrated"]
+    style.legend(figure, [bars, gaps, diagonal], labels, loc="outside lower center", ncols=3, columnspacing=1)
 
     below.bar(left, calibration.count[filled], color=style.GREY, edgecolor="white", **shape)
     # Most rows of a good model share the last bin, and a linear axis would hide all the others.
@@ -65,8 +63,10 @@ def reliability_figure(calibration: Calibration) -> Figure:
     return figure
 
 
-def draw_risk_coverage(axes: Axes, curves: Mapping[str, RiskCoverage]) -> None:
-    handles, top = [], 0.0
+def draw_risk_coverage(axes: Axes, curves: Mapping[str, RiskCoverage]) -> tuple[list[Artist], list[str]]:
+    """Draw the curves, and return the lines and labels of their legend."""
+    handles: list[Artist] = []
+    top = 0.0
     for number, curve in enumerate(curves.values()):
         shown = np.unique(np.searchsorted(curve.coverage, np.linspace(0, curve.coverage[-1], _MAX_POINTS)))
         coverage, risk = curve.coverage[shown], curve.risk[shown]
@@ -78,5 +78,4 @@ def draw_risk_coverage(axes: Axes, curves: Mapping[str, RiskCoverage]) -> None:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     style.dress(axes, "Coverage", "Risk (error among accepted)")
-    labels = [f"{name} (AURC {curve.aurc:.4f})" for name, curve in curves.items()]
-    style.legend(axes, handles, labels, loc="upper left")
+    return handles, [f"{name} (AURC {curve.aurc:#.3g})" for name, curve in curves.items()]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -43,7 +44,8 @@ def dress(axes: Axes, xlabel: str = "", ylabel: str = "", title: str = "") -> No
 
 def legend(owner: Axes | Figure, handles: Sequence[Artist], labels: Sequence[str], **options: Any) -> Legend:
     """A legend whose labels stay text: `$x$` is not typeset, and `_name` is not hidden."""
-    drawn = owner.legend(handles, ["label"] * len(labels), frameon=False, fontsize=9, **options)
+    look = {"edgecolor": "none", "framealpha": 0.85, "fontsize": 9, **options}
+    drawn = owner.legend(handles, ["label"] * len(labels), **look)
     for text, label in zip(drawn.get_texts(), labels, strict=True):
         text.set(text=label, parse_math=False, usetex=False)
     return drawn
@@ -53,6 +55,7 @@ def save(figure: Figure, path: str | Path) -> Path:
     """Write the figure atomically, in the format that the suffix names: .png, .pdf or .svg."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with storage.atomic(path) as partial:
+    # Publishers refuse the Type 3 fonts that a PDF would have by default.
+    with storage.atomic(path) as partial, matplotlib.rc_context({"pdf.fonttype": 42}):
         figure.savefig(partial, dpi=200, format=path.suffix[1:] or "png")
     return path

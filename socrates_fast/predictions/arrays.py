@@ -47,7 +47,7 @@ def check_size(size: int, limit: int = MAX_BYTES) -> None:
     if size > limit:
         raise ValueError(
             f"it holds {size / 2**30:.1f} GiB, and the limit for this format is {limit >> 30} GiB; "
-            "save it as .npy files, which have no limit"
+            "only evaluate goes past it, by reading a .npy file in chunks"
         )
 
 
@@ -111,7 +111,7 @@ def read_safetensors(path: Path, kind: Kind | None) -> Contents:
 
 
 def _contents(arrays: dict[str, np.ndarray], names: list[str], kind: Kind | None) -> Contents:
-    held: list[Kind] = [key for key in ("logits", "probs") if key in arrays]  # type: ignore[misc]
+    held: list[Kind] = [key for key in ("logits", "probs") if key in arrays]
     if not held:
         raise ValueError(f"it has no array named 'logits' or 'probs', only {names[:8]}")
     if kind is not None and kind not in held:
@@ -137,9 +137,10 @@ def as_text(array: np.ndarray) -> np.ndarray:
 
 @contextmanager
 def _reading(suffix: str, *others: type[Exception]) -> Iterator[None]:
+    damage: tuple[type[Exception], ...] = (*_DAMAGE, zipfile.BadZipFile, zlib.error, *others)
     try:
         yield
-    except (*_DAMAGE, zipfile.BadZipFile, zlib.error, *others) as error:
+    except damage as error:
         if "object" in str(error).lower() and isinstance(error, ValueError):
             raise ValueError(
                 "it holds Python objects, which are never unpickled; save numbers, or names with dtype=str"

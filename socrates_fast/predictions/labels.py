@@ -11,7 +11,7 @@ from socrates_fast.predictions.arrays import as_text
 
 _WHOLE = re.compile(r"([+-]?\d{1,18})([.,]0*)?")
 # numpy.savetxt writes 3 as 3.000000000000000000e+00.
-_SCIENTIFIC = re.compile(r"[+-]?\d\.\d+e\+0\d", re.I)
+_SCIENTIFIC = re.compile(r"[+-]?\d(\.\d+)?e\+0\d", re.I)
 
 
 def canonical(name: str) -> str:

@@ -10,9 +10,11 @@ import numpy as np
 from socrates_fast.predictions import arrays
 from socrates_fast.predictions.labels import encode_labels, undecorated
 from socrates_fast.predictions.records import Confidences, Contents, Kind, Predictions
+from socrates_fast.predictions.strays import IDK_NAME
 
 TABLES = (".csv", ".tsv", ".txt", ".parquet")
 CHUNK_BYTES = 32 << 20
+MAX_ROWS = 50_000_000
 
 
 def read_predictions(
@@ -29,6 +31,7 @@ def read_predictions(
         contents: Contents | Confidences
         if suffix == ".npy":
             contents = Contents(arrays.map_npy(path), kind=kind)
+            arrays.check_size(contents.values.nbytes)
         elif suffix == ".npz":
             contents = arrays.read_npz(path, kind)
         elif suffix == ".safetensors":
@@ -36,16 +39,17 @@ def read_predictions(
         elif suffix in TABLES:
             from socrates_fast.predictions.columns import read_table
 
-            contents = read_table(path, kind, given)
+            contents = read_table(path, kind, given, idk)
         else:
             raise ValueError(f"predictions must be .npz, .safetensors, .npy or a table ({', '.join(TABLES)})")
         if isinstance(contents, Confidences):
             return contents
         predictions = _check(contents, contents.labels if given is None else given, idk)
-    if contents.kind is None:
+    if kind is None and predictions.kind == "logits":
         _warn_of_probabilities(predictions.originals)
     if idk is None and contents.idk is None and predictions.known_labels is not None:
-        _warn_of_idk(int(predictions.labels.max()), predictions.values.shape[-1])
+        last = predictions.classes[-1] if predictions.classes else ""
+        _warn_of_idk(int(predictions.labels.max()), predictions.values.shape[-1], last)
     return predictions
 
 
@@ -70,7 +74,9 @@ def stream_predictions(
         values = arrays.map_npy(path)
         _check_shapes(values, given)
         if values.ndim != 2:
-            raise ValueError(f"it has shape {values.shape}, and only (n, columns) can be read in chunks")
+            raise ValueError(
+                f"it has shape {values.shape}, and only (n, columns) can be read in chunks; add --exact"
+            )
         # A row's label and scores take about 64 bytes, which is most of a narrow row's cost.
         rows = max(1, CHUNK_BYTES // (values.shape[1] * values.itemsize + 64))
         for start in range(0, len(values), rows):
@@ -132,6 +138,11 @@ def _check(
 ) -> Predictions:
     values, classes = np.asarray(contents.values), contents.classes
     _check_shapes(values, labels)
+    if values.shape[-2] > MAX_ROWS:
+        raise ValueError(
+            f"it has {values.shape[-2]:,} rows, and the limit is {MAX_ROWS:,}; only evaluate goes past it, "
+            "by reading a .npy file in chunks"
+        )
     if values.dtype not in (np.float16, np.float32, np.float64):
         values = values.astype(np.float32 if values.dtype.itemsize <= 4 else np.float64)
     idk = bool(contents.idk) if idk is None else idk
@@ -141,6 +152,8 @@ def _check(
             raise ValueError(f"it has {len(classes)} class names for {columns} columns")
         if len(classes) < columns and not idk and not contents.idk:
             raise ValueError(f"it has {len(classes)} class names for {columns} columns; is the last --idk?")
+        if idk and any(map(IDK_NAME.fullmatch, classes[: columns - 1])) and contents.headers:
+            raise ValueError(f"its idk column must be the last, but {classes[-1]!r} is")
         classes = [*classes, "idk"][: columns - idk]
     if labels is not None:
         spellings = [] if classes is None else [classes]
@@ -157,13 +170,15 @@ def _warn_of_probabilities(values: np.ndarray) -> None:
     head = values[:100]
     if (head >= 0).all() and (abs(head.sum(1, dtype=np.float64) - 1) <= 0.01).all():
         warnings.warn(
-            "the rows sum to 1 but are read as logits; if they are probabilities, pass --kind probs",
+            "the rows sum to 1 but are read as logits; if they are probabilities, pass --kind probs, "
+            "and name the array 'probs' if it has a name",
             stacklevel=3,
         )
 
 
-def _warn_of_idk(highest_label: int, columns: int) -> None:
-    if columns > 2 and highest_label == columns - 2:
+def _warn_of_idk(highest_label: int, columns: int, name: str = "") -> None:
+    unused = columns - 1 - highest_label
+    if columns > 2 and (unused == 1 or (unused and IDK_NAME.fullmatch(name))):
         warnings.warn(
             f"the last of the {columns} columns is never a label, so it looks like an idk output, but it is "
             "read as a class; pass --idk or --no-idk",

@@ -7,6 +7,7 @@ import glob
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import numpy as np
@@ -21,7 +22,11 @@ _SNIFF_CSV = f"SELECT Delimiter, len(Columns) FROM sniff_csv(?, all_varchar=true
 _READ_CSV = f"""read_csv(?, delim=?, columns=?, auto_detect=false, parallel=false, hive_partitioning=false,
     {_DIALECT})"""
 _READ_PARQUET = "read_parquet(?, hive_partitioning=false)"
-_OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
+_OFFLINE: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "temp_directory": "",
+}
 
 
 class Table:
@@ -43,6 +48,8 @@ class Table:
 
     def _number(self, column: int) -> str:
         cell, stored = f"#{column + 1}", self._types[column]
+        if stored == "BOOLEAN":
+            return "NULL::DOUBLE"
         if stored != "VARCHAR":
             return cell if stored == "FLOAT" else f"TRY_CAST({cell} AS DOUBLE)"
         # A spreadsheet may write a decimal comma, a typographic minus or a percentage.
@@ -60,7 +67,7 @@ def open_table(path: Path, find_header: Callable[[list[list[str]]], int | None])
     # DuckDB would read `run[1].csv` as a pattern.
     source = [glob.escape(str(path.absolute()))]
     try:
-        with duckdb.connect(config=dict(_OFFLINE)) as database:
+        with duckdb.connect(config=_OFFLINE) as database:
             database.execute("SET enable_progress_bar = false")
             if path.suffix.lower() == ".parquet":
                 yield _parquet(database, source)
@@ -70,6 +77,8 @@ def open_table(path: Path, find_header: Callable[[list[list[str]]], int | None])
     except duckdb.Error as error:
         if "unicode" in str(error):
             raise ValueError("it is not UTF-8 text; save it as CSV UTF-8") from error
+        if "sniffing" in str(error):
+            raise ValueError("it is truncated, or not a table; is a quotation mark left open?") from error
         raise ValueError(
             f"it is truncated, damaged or not a table ({str(error).splitlines()[0]!r})"
         ) from error

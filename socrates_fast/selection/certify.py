@@ -7,7 +7,7 @@ import numpy as np
 
 from socrates_fast.metrics import rows_for
 
-MIN_DELTA = 1e-6
+MIN_DELTA, MIN_RISK, MAX_RISK = 1e-6, 1e-7, 0.99
 # Keys this close, relative to their size, differ only by float32 rounding. No threshold parts them.
 _ROUNDING = 4e-6
 # The share of delta that stays with the boundary when the fixed sequence runs too.
@@ -42,8 +42,10 @@ def check_target(risk: float | None, coverage: float | None, delta: float) -> No
     """Refuse anything but one target, in range."""
     if (risk is None) == (coverage is None):
         raise ValueError("give exactly one target: risk or coverage")
-    if risk is not None and not 0 < risk < 1:
-        raise ValueError(f"risk is {risk}; it must be a fraction in (0, 1), such as 0.02 for 2%")
+    if risk is not None and not MIN_RISK <= risk <= MAX_RISK:
+        raise ValueError(
+            f"risk is {risk}; it must be a fraction in [{MIN_RISK}, {MAX_RISK}], such as 0.02 for 2%"
+        )
     if coverage is not None and not 0 < coverage <= 1:
         raise ValueError(f"coverage is {coverage}; it must be a fraction in (0, 1], such as 0.8 for 80%")
     if not MIN_DELTA <= delta <= 0.5:

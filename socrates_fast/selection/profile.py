@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from socrates_fast.metrics import Array, Calibration, RiskCoverage, Scores, rows_for
-from socrates_fast.metrics.inputs import as_labels
+from socrates_fast.metrics.inputs import as_labels, as_tensor
+from socrates_fast.metrics.scores import score_names
 from socrates_fast.selection.voting import VIEW_SCORES, Vote
 
 ZOOMED_BY = {"confidence": "gap", "min_confidence": "gap_at_min_confidence"}
@@ -84,7 +86,7 @@ def zoom(
     bins: int = 10,
 ) -> Profile:
     """The profile of the gap among the inputs whose confidence is in (low, high] = `within`."""
-    confidence, gap, correct = (torch.as_tensor(array).cpu() for array in (confidence, gap, correct))
+    confidence, gap, correct = (as_tensor(array, "scores").cpu() for array in (confidence, gap, correct))
     if not confidence.shape == gap.shape == correct.shape:
         raise ValueError(
             f"there are {len(confidence)} confidences, {len(gap)} gaps and {len(correct)} outcomes"
@@ -108,28 +110,28 @@ def compare_scores(
     """Every score of a model by name, the view scores too if there is a `vote`.
 
     A score that is merely smaller gets a higher profile, so each comes with its risk-coverage curve. The zoom
-    is into the bin that holds the confidence `zoom_at`, by default the bin with the most errors.
+    is into the bin that holds the confidence `zoom_at`, by default the bin with the most errors. The top
+    bin comes last, because there the gap differs little from the confidence.
     """
     if zoom_at is not None and not 0 < zoom_at <= 1:
         raise ValueError(f"the zoom is at {zoom_at}; it must be a confidence in (0, 1]")
     labels = as_labels(labels, len(scores.prediction), classes).cpu()
-    keys = {"confidence": scores.confidence_key, "gap": scores.gap_key}
-    if scores.idk_key is not None:
-        keys["idk"] = scores.idk_key
+    keys: dict[str, Tensor] = {name: scores.key(name) for name in score_names(scores.idk_key is not None)}
     correct = dict.fromkeys(keys, scores.prediction.cpu() == labels)
     if vote is not None:
         keys |= {name: vote.key(name) for name in VIEW_SCORES}
         correct |= dict.fromkeys(VIEW_SCORES, vote.label.cpu() == labels)
-    values = {name: key.sigmoid().cpu() for name, key in keys.items()} | {
-        "confidence": scores.confidence.cpu()
-    }
+    values = {name: key.sigmoid().cpu() for name, key in keys.items()}
+    values["confidence"] = scores.confidence.cpu()
 
     rankings = {}
     for name, key in keys.items():
         right = correct[name]
         profile = accuracy_profile(values[name], right, classes=classes, bins=bins)
         ranking = Ranking(right.double().mean().item(), profile, RiskCoverage.from_keys(key.cpu(), right))
-        chosen = int(profile.wrong.argmax()) if zoom_at is None else rows_for(bins, zoom_at) - 1
+        chosen = int(profile.wrong[:-1].argmax()) if profile.wrong[:-1].any() else bins - 1
+        if zoom_at is not None:
+            chosen = rows_for(bins, zoom_at) - 1
         if name in ZOOMED_BY and not math.isnan(profile.accuracy[chosen]):
             within, gap = (chosen / bins, (chosen + 1) / bins), values[ZOOMED_BY[name]]
             zoomed = zoom(values[name], gap, right, within=within, classes=classes, bins=_ZOOM_BINS)

@@ -118,13 +118,13 @@ def test_an_undeclared_idk_warns_on_stderr_only(cli):
 def test_logits_of_views_compare_every_score(report, cli, tmp_path):
     logits = np.load("x.npy")
     np.savez("v.npz", logits=np.stack([logits, logits / 2]), labels=np.load("y.npy"), idk=True)
-    got = report("v.npz", "--plots", "plots")
+    got = report("v.npz", "--plots", "plots", "--plot-format", "pdf")
     assert got["aurc"] == got["rankings"]["confidence"]["aurc"] == report("p.npz")["aurc"]
     assert got["rankings"]["min_gap"]["aurc"] == pytest.approx(
         report("p.npz", "--temperature", 2, "--profile")["rankings"]["gap"]["aurc"]
     )
     drawn = {path.name for path in (tmp_path / "plots").iterdir()}
-    assert drawn == {"reliability.png", "risk_coverage.png", "profiles.png", "scores.png"}
+    assert drawn == {"reliability.pdf", "risk_coverage.pdf", "profiles.pdf", "scores.pdf"}
     assert "Zoom into min_confidence in (0.4, 0.5]" in cli("evaluate", "v.npz", "--zoom", 0.45)[1]
 
 
@@ -137,6 +137,7 @@ def test_logits_of_views_compare_every_score(report, cli, tmp_path):
         ("x.npy --chunked", "--labels"),
         ("p.npz --bins 0", "--bins is 0"),
         ("p.npz --bins 1000000000", "--bins is 1000000000"),
+        ("p.npz --bootstrap 1000000", "--bootstrap is 1000000"),
         ("p.npz --max-ece 5", "fraction"),
         ("p.npz --max-ece nan", "fraction"),
         ("p.npz --temperature 0", "temperature"),

@@ -33,7 +33,7 @@ def fit(cli):
 
 
 def test_every_score_has_a_flag_value():
-    assert set(ScoreName) == set(get_args(selection.SelectionScore))
+    assert set(get_args(ScoreName)) == set(get_args(selection.SelectionScore))
 
 
 def test_it_saves_what_the_library_fits(fit, cli, data):

@@ -174,3 +174,10 @@ def test_chunks_add_up_to_the_file(order, tmp_path, monkeypatch):
     np.save(tmp_path / "y.npy", labels)
     with pytest.raises(ValueError, match="label 3 in row 77"):
         list(stream_predictions(tmp_path / "x.npy", labels=tmp_path / "y.npy"))
+
+
+@pytest.mark.parametrize(("shape", "limit"), [((2**20, 2**12), "4 GiB"), ((50_000_001, 2), "50,000,000")])
+def test_an_array_past_a_limit_is_refused_unread(tmp_path, shape, limit):
+    np.lib.format.open_memmap(tmp_path / "sparse.npy", "w+", np.float16, shape)
+    with pytest.raises(ValueError, match=f"limit.* is {limit}.*in chunks"):
+        load_predictions(tmp_path / "sparse.npy")

@@ -50,6 +50,9 @@ SAME = {
     .replace("cat", "0"),
     "columns out of order": CLEAN.replace("cat,dog", "p_1,p_0", 1).replace("dog", "0").replace("cat", "1"),
     "classes named like roles": CLEAN.replace("cat", "id").replace("dog", "score"),
+    "a class named y that is never a label": CLEAN.replace("cat,dog", "x,y", 1)
+    .replace("dog", "1")
+    .replace("cat", "0"),
     "a class named like the label column": CLEAN.replace("cat", "target"),
     "accents in two forms": CLEAN.replace("cat", "caf\u00e9", 1).replace("cat", "cafe\u0301"),
     "classes that differ by case": CLEAN.replace("cat", "a").replace("dog", "A"),
@@ -73,7 +76,7 @@ def test_hostile_names_stay_text(read):
 def test_parquet(tmp_path):
     (tmp_path / "t.csv").write_text(CLEAN)
     table = duckdb.read_csv(str(tmp_path / "t.csv")).select(
-        'label, cat::FLOAT AS cat, dog, 5 AS "__index_level_0__"'
+        'label, cat::FLOAT AS cat, dog, true AS checked, 5 AS "__index_level_0__"'
     )
     table.write_parquet(str(tmp_path / "t.parquet"))
     predictions = load_predictions(tmp_path / "t.parquet", kind="probs")
@@ -89,11 +92,61 @@ def test_a_last_column_named_idk(read):
         read(text, kind="probs")
     predictions = read(text, kind="probs", idk=True)
     assert (predictions.classes, predictions.labels.tolist()) == (["a", "b"], [1, 0])
+    with pytest.warns(UserWarning, match="looks like an idk output"):
+        read(text.replace("\nb,", "\na,"), kind="probs")
+    with pytest.raises(ValueError, match="idk column must be the last"):
+        read("label,p_idk,p_a,p_b\n0,0.1,0.8,0.1\n", kind="probs", idk=True)
 
 
 def test_a_column_of_counts_among_logits_is_pointed_out(read):
     with pytest.warns(UserWarning, match="'fold' holds only whole numbers"):
         read("label,a,b,fold\n" + "a,0.5,-1.5,3\n" * 10, kind="logits")
+
+
+@pytest.mark.parametrize(
+    ("header", "idk", "classes"),
+    [
+        ("loss,0,1,2", None, "0 1 2"),
+        ("logit_0,logit_1,prob_0,prob_1", None, "0 1"),
+        ("loss,z0,z1,abstain", True, "0 1"),
+        ("z0,z1,z_idk,loss", True, "0 1"),
+        ("z0,z1,loss,margin", False, "0 1"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:the last of", "ignore:.*is read as idk")
+def test_numbers_beside_a_series_of_classes_are_left_out(read, header, idk, classes):
+    with pytest.warns(UserWarning, match="are not read"):
+        got = read(f"{header},label\n0.5,1.5,2.5,3.5,1\n", kind="logits", idk=idk)
+    first = header.startswith("loss")
+    assert [name[-1] for name in got.classes] == classes.split()
+    assert got.values.tolist() == [[first + 0.5 + n for n in range(len(got.classes) + bool(idk))]]
+
+
+def test_a_doubtful_idk_column_is_pointed_out(read):
+    with pytest.warns(UserWarning, match="'loss' is read as idk"):
+        read("z0,z1,z2,loss,label\n0.5,1.5,2.5,3.5,1\n", kind="logits", idk=True)
+
+
+def test_classes_beyond_a_series_are_kept(read):
+    assert read("0,1,A,label\n0.5,1.5,2.5,2\n", kind="logits").classes == ["0", "1", "A"]
+    with pytest.raises(ValueError, match="several series"):
+        read("a0,a1,b0,b1,label\n0.5,1.5,2.5,3.5,1\n", kind="logits")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_named_index_is_no_class(read):
+    text = "sample,label,a,b\n" + "".join(f"{row},b,0.5,1.5\n" for row in range(10))
+    assert read(text, kind="logits").classes == ["a", "b"]
+
+
+def test_letter_case_counts_only_where_it_tells_labels_apart(read):
+    assert read("label,pred,conf\nTrue,TRUE,1\nFalse,False,1\n").correct.tolist() == [True, True]
+    assert read("label,pred,conf\na,A,1\nA,A,1\n").correct.tolist() == [False, True]
+
+
+def test_the_probability_of_the_positive_class_is_pointed_out(read):
+    with pytest.warns(UserWarning, match="row 1 has a confidence below 0.5"):
+        read("label,pred,prob\n1,1,0.9\n0,0,0.1\n")
 
 
 def test_a_predicted_label_and_a_confidence(read, tmp_path):
@@ -103,7 +156,15 @@ def test_a_predicted_label_and_a_confidence(read, tmp_path):
         load_predictions(tmp_path / "table.csv")
 
 
-@pytest.mark.parametrize("labels", ["dog\ncat\ndog\n", "Label\n1\n0\n1\n", ",label\n0,dog\n1,cat\n2,dog\n"])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        "dog\ncat\ndog\n",
+        "Test set\n\nlabel\n1E+00\n0\n1\n",
+        "Label\n1\n0\n1\n",
+        ",label\n0,dog\n1,cat\n2,dog\n",
+    ],
+)
 def test_labels_from_another_table(read, tmp_path, labels):
     (tmp_path / "labels.csv").write_text(labels)
     unlabelled = "\n".join(line.partition(",")[2] for line in LINES)
@@ -128,6 +189,7 @@ def test_labels_from_another_table(read, tmp_path, labels):
         (CLEAN.replace("label", "animal"), "no label column"),
         (CLEAN.replace("cat,dog", "dog,dog", 1), "two columns are named 'dog'"),
         ("true,actual,a,b\n0,0,1,0\n", "mean the same"),
+        (CLEAN.replace("\ncat", '\n"cat'), "quotation mark"),
         (CLEAN.encode("utf-16"), "UTF-8"),
         ("label,pred,confidence\n1,1,95\n", "row 0 has '95'.*confidence in"),
         ("label,pred,confidence\n1,1,0.5\n-100,1,0.5\n", "label '-100' in row 1"),
@@ -161,4 +223,6 @@ def test_reading_a_table_imports_no_torch(tmp_path):
     np.savetxt(tmp_path / "t.csv", [[0, 0, 0.5]], delimiter=",", header="label,pred,conf")
     code = "import sys, socrates_fast.predictions as p; p.read_predictions(sys.argv[1])"
     code += "; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code, tmp_path / "t.csv"], cwd=Path(__file__).parents[2], check=True)
+    subprocess.run(
+        [sys.executable, "-c", code, tmp_path / "t.csv"], cwd=Path(__file__).parents[2], check=True
+    )

@@ -126,6 +126,7 @@ def test_infinite_keys_get_a_finite_threshold(key):
         ({}, "exactly one"),
         ({"risk": 0.1, "coverage": 0.5}, "exactly one"),
         ({"risk": 5}, "fraction"),
+        ({"risk": 1e-300}, "fraction"),
         ({"risk": math.nan}, "fraction"),
         ({"coverage": 0}, "fraction"),
         ({"risk": 0.1, "delta": 0.95}, "delta is 0.95"),
