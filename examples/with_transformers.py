@@ -27,6 +27,7 @@ def main(arguments=None):
     rows = rows.map(lambda batch: tokenizer(batch["text"], truncation=True), batched=True)
     train_set, val_set = rows.train_test_split(0.2, seed=0).values()
     names = [*rows.features["label"].names, "idk"]
+    print("classes:", names)  # Labels are taken as spelt, so a stray capital or space shows up here.
 
     trainer = SocratesTrainer(
         AutoModelForSequenceClassification.from_pretrained(options.model, id2label=dict(enumerate(names))),

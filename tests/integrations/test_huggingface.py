@@ -1,6 +1,7 @@
 """The two ranks run this file as a script, and a test reads what they leave."""
 
 import random
+import shutil
 import sys
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from safetensors.torch import load_file, save_file
 import socrates_fast as sf
 
 pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
+pytest.importorskip("datasets")
 
 from datasets import Dataset
 from transformers import BertConfig, BertForSequenceClassification, BertTokenizer, TrainingArguments
@@ -154,9 +157,13 @@ def test_a_loss_without_targets_needs_no_index(tmp_path):
     torch.testing.assert_close(*(trainer.model.state_dict() for trainer in trainers), atol=0, rtol=0)
 
 
-def test_a_checkpoint_without_sound_targets_is_refused(tmp_path):
+def test_a_checkpoint_resumes_only_from_sound_targets(tmp_path):
     trained(make_trainer(tmp_path, max_steps=1, save_strategy="steps", save_steps=1))
     path = tmp_path / "checkpoint-1" / STATE_FILE
+    shutil.copy(Path(__file__).with_name("criterion-v1.safetensors"), path)  # as the first release wrote it
+    resumed = trained(make_trainer(tmp_path, sf.SocratesLoss(SAMPLES, momentum=1), max_steps=2), path.parent)
+    assert torch.equal(resumed["targets"], torch.arange(SAMPLES) / 32)
+
     state = {name: value.clone() for name, value in load_file(path).items()}
     damages = {
         "is damaged": lambda: path.write_bytes(path.read_bytes()[:-9]),
