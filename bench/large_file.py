@@ -1,6 +1,6 @@
 """Evaluate a large .npy file, and report the peak resident memory: python -m bench.large_file [GB] [COLUMNS].
 
-The file goes to the temporary folder. Exits with status 1 if it took 1 GB or more beyond a tiny file's run.
+The file goes to the temporary folder. Exits with status 1 if it took 1 GB or more beyond the imports.
 """
 
 import json
@@ -34,32 +34,35 @@ def write(folder: Path, gigabytes: float, columns: int) -> tuple[int, float]:
     return rows * copies, float((logits.argmax(1) == labels).mean())
 
 
-def measure(gigabytes: float, columns: int) -> tuple[int, float, float]:
-    """Run the command on a new file, and return its rows, its peak memory in GB and its seconds."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        rows, accuracy = write(folder, gigabytes, columns)
-        command = ["evaluate", "logits.npy", "--labels", "labels.npy", "--no-idk", "--json"]
-        start = time.perf_counter()
-        with subprocess.Popen(
-            [sys.executable, "-m", "socrates_fast", *command], cwd=folder, stdout=subprocess.PIPE
-        ) as process:
-            assert process.stdout is not None
-            report = json.load(process.stdout)
-            peak = os.wait4(process.pid, 0)[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        seconds = time.perf_counter() - start
-    if report["n"] != rows or abs(report["accuracy"] - accuracy) > 1e-12:
-        raise SystemExit(f"expected {rows} rows at accuracy {accuracy}: {report['n']}, {report['accuracy']}")
-    return rows, peak / 1e9, seconds
+def run_python(*arguments: str) -> tuple[bytes, float]:
+    """What a new Python process prints, and its peak resident memory in GB."""
+    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE) as process:
+        assert process.stdout is not None
+        output = process.stdout.read()
+        peak = os.wait4(process.pid, 0)[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return output, peak / 1e9
 
 
 def main(gigabytes: float = 4, columns: int = 11) -> None:
-    _, imports, _ = measure(1e-4, columns)
-    rows, peak, seconds = measure(gigabytes, columns)
+    _, imports = run_python("-c", "import socrates_fast.cli, socrates_fast.metrics")
+    with tempfile.TemporaryDirectory() as folder:
+        rows, accuracy = write(Path(folder), gigabytes, columns)
+        command = [
+            "evaluate",
+            f"{folder}/logits.npy",
+            "--labels",
+            f"{folder}/labels.npy",
+            "--no-idk",
+            "--json",
+        ]
+        start = time.perf_counter()
+        output, peak = run_python("-m", "socrates_fast", *command)
+        seconds = time.perf_counter() - start
+    report = json.loads(output)
+    if report["n"] != rows or abs(report["accuracy"] - accuracy) > 1e-12:
+        raise SystemExit(f"expected {rows} rows at accuracy {accuracy}: {report['n']}, {report['accuracy']}")
     print(f"{gigabytes:g} GB of float32 logits, {rows:,} × {columns}, in {seconds:.0f} s")
-    print(
-        f"peak resident memory {peak:.2f} GB: {peak - imports:.2f} GB beyond a tiny file's {imports:.2f} GB"
-    )
+    print(f"peak resident memory {peak:.2f} GB: {peak - imports:.2f} GB beyond the imports' {imports:.2f} GB")
     sys.exit(peak - imports >= 1)
 
 

@@ -103,6 +103,14 @@ def test_a_broken_row_is_never_accepted(score, bad):
     assert accept.tolist() == [True, False, False, True]
 
 
+def test_a_saved_selector_rebuilds_its_views(tmp_path):
+    logits, labels = predictions("min_gap", rows=20)
+    options = {"score": "min_gap", "coverage": np.float32(0.5), "flip": False}
+    sf.Selector.fit(logits, labels, idk=True, **options).save(tmp_path / "s.json")
+    views = sf.Selector.load(tmp_path / "s.json").make_views()
+    assert (views.count, views.flip) == (5, False)
+
+
 def test_another_shape_is_refused():
     logits, labels = predictions("min_gap", rows=20)
     selector = sf.Selector.fit(logits, labels, idk=True, score="min_gap", coverage=0.5)
