@@ -15,7 +15,7 @@ from socrates_fast.training.checkpoint import save_checkpoint
 from socrates_fast.training.config import Config
 from socrates_fast.training.data import Data, load_data
 from socrates_fast.training.models import build_model
-from socrates_fast.training.progress import Progress
+from socrates_fast.training.progress import Progress, preparing
 from socrates_fast.training.recipes import configure, reconfigure
 from socrates_fast.training.run import Run, check_unused, fresh_folder
 from socrates_fast.training.trainer import Diverged, Trainer
@@ -42,7 +42,8 @@ def train(
                 warnings.warn(f"{folder} holds no run yet, so a new one starts there", stacklevel=2)
         backend = backends.resolve(config.backend, torch.empty(0, device=world.device))
         data = world.in_turn(lambda: load_data(config))
-        trainer = _build_trainer(config, data, world)
+        with preparing(world):
+            trainer = _build_trainer(config, data, world)
         run = Run.of(folder or world.from_first(lambda: fresh_folder(config)), config, data)
         history = _restore(trainer, earlier, run) if earlier else []
         if not earlier:

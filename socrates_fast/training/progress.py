@@ -5,16 +5,26 @@ from typing import Any, Self
 
 import rich.progress
 from rich.console import Console
+from rich.status import Status
 
 from socrates_fast.training.run import Run
 from socrates_fast.training.world import World
+
+
+def _console(world: World) -> Console:
+    return Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=world.rank > 0)
+
+
+def preparing(world: World) -> Status:
+    """A spinner, on a terminal, for the seconds that a folder of images takes to decode."""
+    return _console(world).status("reading the data")
 
 
 class Progress:
     def __init__(self, run: Run, steps_per_epoch: int, epochs_done: int, backend: str, world: World) -> None:
         config = run.config
         self.epochs = config.epochs
-        self.console = Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=world.rank > 0)
+        self.console = _console(world)
         self.bar = rich.progress.Progress(
             console=self.console, transient=True, disable=not self.console.is_terminal
         )

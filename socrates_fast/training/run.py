@@ -179,7 +179,7 @@ def _check_history(lines: list[Any], path: Path) -> None:
 
 def _are_figures(part: Any) -> bool:
     names = ("loss", "accuracy", "ece", "mce")
-    figures = [part.get(name) for name in names] if isinstance(part, dict) else [None]
+    figures: list[Any] = [part.get(name) for name in names] if isinstance(part, dict) else [None]
     return all(type(figure) in (int, float) and math.isfinite(figure) for figure in figures)
 
 

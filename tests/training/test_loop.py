@@ -26,6 +26,14 @@ def test_each_method_learns_as_it_does_on_the_oracle(train, method):
     assert np.load(fused.predictions_path("test"))["logits"].shape == (31, 3 + fused.idk)
 
 
+def test_the_triton_kernels_train_the_same_run(train):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    fused, oracle = (train(b, backend=b, device=device, epochs=2, lr=0.02) for b in ("triton", "reference"))
+    for ours, theirs in zip(fused.history(), oracle.history(), strict=True):
+        for split in ("train", "val"):
+            assert ours[split] == pytest.approx(theirs[split], abs=1e-3)
+
+
 def test_targets_move_only_after_the_warm_up(train, monkeypatch):
     from socrates_fast.training import loop
 
