@@ -2,6 +2,8 @@
 
 import json
 import math
+import warnings
+from itertools import chain, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,8 +15,8 @@ from socrates_fast.cli.display import print_table, printable
 if TYPE_CHECKING:
     from socrates_fast.verification import Finding
 
-DEFAULT_LOGITS = 1 << 20
-INTERPRETED_ROWS = 64  # Triton's interpreter takes tens of milliseconds for each wide row.
+# How much of a file is checked by default. Triton's interpreter is slow.
+LOGITS, INTERPRETED_LOGITS = 1 << 20, 1 << 10
 
 
 def verify(
@@ -43,19 +45,28 @@ def verify(
 
     engines, skipped = verification.find_engines()
     if file is None:
-        cases, source = verification.built_in_cases(), "the built-in hard cases"
+        cases, brief = verification.built_in_cases(), verification.brief_cases()
+        source = "the built-in hard cases"
     else:
-        # The last column is checked both as idk and as a class, so there is no need to ask which it is.
-        data = load_predictions(file, labels=labels, idk=idk, kind=None if kind is None else kind.value)
-        (total, width), slow = data.originals.shape, any(engine.interpreted for engine in engines)
-        default = min(max(DEFAULT_LOGITS // width, 1), INTERPRETED_ROWS if slow else total)
-        rows = min(rows or default, total)
-        cases = verification.cases_from(data.originals, data.known_labels, data.kind, rows)
-        source = f"{rows:,} of the {total:,} rows of {file}"
+        # The last column is checked both as idk and as a class, so --idk only helps to read the file.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*looks like an idk output")
+            data = load_predictions(file, labels=labels, idk=idk, kind=kind)
+        total, width = data.originals.shape
+        many, few = (min(rows or -(-logits // width), total) for logits in (LOGITS, INTERPRETED_LOGITS))
+        cases, brief = (
+            verification.cases_from(data.originals, data.known_labels, data.kind, count)
+            for count in (many, few)
+        )
+        source = f"{many:,} of the {total:,} rows of {file}"
+        if few < many and any(engine.interpreted for engine in engines):
+            source += f" ({few:,} in Triton's interpreter)"
 
+    compiled, interpreted = ([x for x in engines if x.interpreted == flag] for flag in (False, True))
+    work = chain(zip(cases, repeat(compiled)), zip(brief if interpreted else (), repeat(interpreted)))
     console = Console(stderr=True)
-    shown = track(cases, "verifying", console=console, transient=True, disable=not console.is_terminal)
-    findings = verification.worst(x for case in shown for x in verification.check_all(case, engines))
+    shown = track(work, "verifying", console=console, transient=True, disable=not console.is_terminal)
+    findings = verification.worst(x for case, group in shown for x in verification.check_all(case, group))
     misses = sum(not finding.passed for finding in findings)
     if as_json:
         checks = [_as_dict(finding) for finding in findings]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from torch import Tensor
 
 from socrates_fast.backends import Backend
 from socrates_fast.metrics.inputs import Array, Kind, as_scored, check_count
@@ -31,11 +32,16 @@ class Calibration:
         if (outside := (values < 0) | (values > _ROUNDED_ONE)).any():
             row = int(outside.nonzero()[0])
             raise ValueError(f"the confidence in row {row} is {values[row].item():g}; it must be in [0, 1]")
-        place = bin_of(values, bins).numpy()
+        return cls.from_rows(values, outcomes, bins)
+
+    @classmethod
+    def from_rows(cls, confidence: Tensor, correct: Tensor, bins: int, slack: float = 0.0) -> Self:
+        """`from_scores` of CPU tensors that need no check, with a tally's `slack` at the edges."""
+        place = bin_of(confidence, bins, slack).numpy()
         return cls(
             np.bincount(place, minlength=bins),
-            np.bincount(place[outcomes.numpy()], minlength=bins),
-            np.bincount(place, values.double().clamp(max=1).numpy(), minlength=bins),
+            np.bincount(place[correct.numpy()], minlength=bins),
+            np.bincount(place, confidence.double().clamp(max=1).numpy(), minlength=bins),
         )
 
     @classmethod

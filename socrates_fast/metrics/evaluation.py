@@ -40,9 +40,9 @@ def evaluate(
     }
 
     def resampled(rows: np.ndarray) -> Report:
-        drawn = {name: values[rows] for name, values in fields.items()}
+        drawn = {name: values[rows].cpu() for name, values in fields.items()}
         return Report(
-            Calibration.from_scores(drawn["confidence"], drawn["correct"], bins),
+            Calibration.from_rows(drawn["confidence"], drawn["correct"], bins, tally.slack),
             {"confidence": RiskCoverage.from_keys(drawn["confidence_key"], drawn["correct"])},
             nll=drawn["nll"].double().mean().item(),
             brier=drawn["brier"].double().mean().item(),

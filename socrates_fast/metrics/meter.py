@@ -1,5 +1,7 @@
 """Metrics over a stream of batches, in constant memory."""
 
+from collections.abc import Iterable
+from threading import Lock
 from typing import Any, Self
 
 import torch
@@ -17,12 +19,17 @@ from socrates_fast.metrics.scan import Scanner, tally_device
 from socrates_fast.metrics.scores import score_names
 from socrates_kernels.interface import LAST_ROW, Tally
 
+_CPU = torch.device("cpu")
+
 
 class Meter:
     """Counts rows into calibration bins, and into `resolution` bins of each score's key.
 
     On a GPU `update` causes no host sync, so a faulty row is reported by `compute`. On the CPU `update`
     reports it, and leaves the meter as it was.
+
+    A device gets its bins with its first batch. Name the `device` to have them from the start, which spares
+    `torch.compile` a second compilation, and a CUDA graph a warm-up.
     """
 
     def __init__(
@@ -34,71 +41,68 @@ class Meter:
         kind: Kind = "logits",
         temperature: float = 1.0,
         backend: Backend = "auto",
+        device: torch.device | str = _CPU,
         process_group: Any = None,
     ) -> None:
         check_count("bins", bins, 1, MAX_BINS)
         check_count("resolution", resolution, 1, MAX_RESOLUTION)
         self._scanner = Scanner(idk, kind, temperature, backend)
         self.idk, self.bins, self.resolution = bool(idk), int(bins), int(resolution)
-        self._group = process_group
+        self._group, self._lock, self._rows = process_group, Lock(), 0
+        first = self._zeros(tally_device(torch.device(device)))
+        self._own = {first.words.device: first}
         # Rows that all ranks already have stay apart, so that a second sync does not count them again.
-        self._own: Tally | None = None
-        self._synced = self._zeros(torch.device("cpu"))
-        self._rows = 0
+        self._synced = self._zeros(_CPU)
 
     def update(self, logits: Array, labels: Array) -> None:
         """Add a batch."""
         outputs, given = self._scanner.prepare(logits, labels)
         tally = self._tally_on(outputs.device)
-        if tally.words.is_cpu:
+        with self._lock:
             # Triton's interpreter adds the sound rows of a faulty batch, as a GPU does.
-            before = tally.words.clone() if self._scanner.backend == "triton" else None
+            interpreted = tally.words.is_cpu and self._scanner.backend == "triton"
+            before = tally.words.clone() if interpreted else None
             self._scanner.add(outputs, given, tally, self._rows)
             try:
-                self._scanner.raise_fault(tally, outputs, given, self._rows)
+                if tally.words.is_cpu:
+                    self._scanner.raise_fault(tally, outputs, given, self._rows)
             except ValueError:
                 tally.faults.zero_() if before is None else tally.words.copy_(before)
                 raise
-        else:
-            self._scanner.add(outputs, given, tally, self._rows)
-        self._rows += len(outputs)
+            self._rows += len(outputs)
 
     def merge(self, other: "Meter") -> Self:
         """Add the rows of a meter with the same settings."""
-        if self._settings() != other._settings():
-            raise ValueError(
-                f"cannot merge a meter with {other._settings()} into one with {self._settings()}"
-            )
-        if other._own is not None:
-            self._tally_on((self._own or other._own).words.device).add(other._own)
+        self._check_alike(other._settings())
+        for device, tally in list(other._own.items()):
+            self._tally_on(device).add(tally)
         self._synced.add(other._synced)
         self._rows += other._rows
         return self
 
     def reset(self) -> None:
         """Forget every row. The bins stay where they are, so a captured CUDA graph goes on filling them."""
-        if self._own is not None:
-            self._own.words.zero_()
-        self._synced.words.zero_()
+        for tally in (self._synced, *self._own.values()):
+            tally.words.zero_()
         self._rows = 0
 
     def sync(self) -> None:
         """Give every rank the rows of all. This is a collective, and no other call communicates."""
-        if (world := ranks.world_size(self._group)) == 1:
+        if ranks.world_size(self._group) == 1:
             return
-        own = self._own or self._zeros(torch.device("cpu"))
-        sent = ranks.sendable(own.words, self._group)
-        received = [torch.empty_like(sent) for _ in range(world)]
-        dist.all_gather(received, sent, self._group)
-        for words in received:
+        # Bins of another size would hang the collective, and bins of another meaning would be added silently.
+        for settings in self._gather(torch.tensor(list(self._settings().ljust(128).encode()), device=_CPU)):
+            self._check_alike(bytes(settings.tolist()).decode().rstrip())
+        own = self._sum(self._own.values())
+        for words in self._gather(own.words):
             self._synced.add(own._replace(words=words))
-        own.words.zero_()
+        for tally in self._own.values():
+            tally.words.zero_()
 
     def compute(self) -> Report:
         """The report so far. It is marked as binned, and has None for what needs every row."""
-        tally = self._synced._replace(words=self._synced.words.clone())
-        if self._own is not None:
-            tally.add(self._own)
+        with self._lock:
+            tally = self._sum([self._synced, *self._own.values()])
         no_softmax, bad_label = tally.faults.tolist()
         if bad_label:
             raise ValueError(f"the label in row {LAST_ROW - bad_label} is out of range")
@@ -134,16 +138,26 @@ class Meter:
             f"temperature={float(scanner.temperature)}"
         )
 
-    def _tally_on(self, device: torch.device) -> Tally:
-        if self._own is None or self._own.words.device != device:
-            self._own = self._moved(tally_device(device))
-        return self._own
+    def _check_alike(self, settings: str) -> None:
+        if settings != self._settings():
+            raise ValueError(f"cannot merge a meter with {settings} into one with {self._settings()}")
 
-    def _moved(self, device: torch.device) -> Tally:
-        tally = self._zeros(device)
-        if self._own is not None:
-            tally.add(self._own)
-        return tally
+    def _gather(self, values: Tensor) -> list[Tensor]:
+        """Every rank's `values`, sent from the GPU that this rank's batches were on, if any."""
+        sent = ranks.sendable(values.to(next((x for x in self._own if x != _CPU), _CPU)), self._group)
+        received = [torch.empty_like(sent) for _ in range(ranks.world_size(self._group))]
+        dist.all_gather(received, sent, self._group)
+        return received
+
+    def _tally_on(self, device: torch.device) -> Tally:
+        device = tally_device(device)
+        return self._own[device] if device in self._own else self._own.setdefault(device, self._zeros(device))
+
+    def _sum(self, tallies: Iterable[Tally]) -> Tally:
+        total = self._zeros(_CPU)
+        for tally in tallies:
+            total.add(tally)
+        return total
 
     def _zeros(self, device: torch.device) -> Tally:
         if torch.compiler.is_compiling():
@@ -151,3 +165,9 @@ class Meter:
         # Made in inference mode, the bins could not be changed outside it.
         with torch.inference_mode(False):
             return Tally.zeros(device, self.bins, self.resolution, True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _lock=Lock())

@@ -67,11 +67,11 @@ class Scanner:
         if not len(logits):
             none = logits.new_zeros(0, dtype=torch.int64)
             return oracle.add_rows(logits, none, idk, temperature, tally, none.bool(), keep)
-        if self.kind == "probs":
-            # A probability on a bin's edge must stay there through its rounding, the log and the softmax.
-            slack = max(8 * torch.finfo(logits.dtype).eps, torch.finfo(outputs.dtype).eps / 2)
-            tally = tally._replace(slack=slack)
+        tally = self._with_slack(tally, outputs.dtype)
         score_rows = oracle.score_rows if name == "reference" else kernels(name).score_rows
+        if torch.compiler.is_compiling():
+            # A launcher works on addresses, which cannot be traced.
+            score_rows = torch.compiler.disable(score_rows)
         return score_rows(logits, labels, idk, temperature, tally, first_row, keep)
 
     def raise_fault(self, tally: Tally, outputs: Tensor, labels: Tensor | None, first_row: int) -> None:
@@ -89,7 +89,14 @@ class Scanner:
         fields = self.add(outputs, labels, tally, 0, keep)
         tally = tally.to("cpu")
         self.raise_fault(tally, outputs, labels, 0)
-        return tally, fields
+        return self._with_slack(tally, outputs.dtype), fields
+
+    def _with_slack(self, tally: Tally, dtype: torch.dtype) -> Tally:
+        """A probability on a bin's edge must stay there through its rounding, the log and the softmax."""
+        if self.kind == "logits":
+            return tally
+        computed = torch.promote_types(dtype, torch.float32)
+        return tally._replace(slack=max(8 * torch.finfo(computed).eps, torch.finfo(dtype).eps / 2))
 
 
 def tally_device(device: torch.device) -> torch.device:

@@ -110,7 +110,11 @@ def gamblers_loss(
     """−ln(p_y + p_u / reward)."""
     batch = Batch(logits, labels, ignore_index)
     p_y, p_u = probability(batch.z, batch.y), probability(batch.z, batch.u)
-    return batch.reduce(-torch.logaddexp(p_y.log, p_u.log - math.log(reward)), weight, reduction)
+    # The ratio of the two terms is taken from the logits, since a huge ln p has rounded it away.
+    z = batch.z.clamp(min=torch.finfo(batch.z.dtype).min)
+    log_ratio = z[batch.rows, batch.y] - z[:, -1] + math.log(reward)
+    from_y, from_u = p_y.log - logsigmoid(log_ratio), p_u.log - math.log(reward) - logsigmoid(-log_ratio)
+    return batch.reduce(-torch.where(log_ratio >= 0, from_y, from_u), weight, reduction)
 
 
 def softmax(logits: Tensor, *, temperature: float = 1.0) -> Tensor:

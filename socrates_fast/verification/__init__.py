@@ -1,6 +1,6 @@
 """Every backend against the float64 oracle: what `socrates-fast verify` runs, and the tests with it."""
 
-from socrates_fast.verification.cases import Case, built_in_cases, cases_from, hard_case
+from socrates_fast.verification.cases import Case, brief_cases, built_in_cases, cases_from, hard_case
 from socrates_fast.verification.engines import Engine, find_engines
 from socrates_fast.verification.findings import Finding, relative_error, worst
 from socrates_fast.verification.losses import LOSSES, check_loss, check_softmax
@@ -12,6 +12,7 @@ __all__ = [
     "Case",
     "Engine",
     "Finding",
+    "brief_cases",
     "built_in_cases",
     "cases_from",
     "check_all",

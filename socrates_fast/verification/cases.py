@@ -11,9 +11,10 @@ from torch import Tensor
 from socrates_fast.metrics.inputs import Kind, as_logits, as_tensor
 from socrates_kernels.interface import DTYPES
 
-KINDS = ("plain", "peaked", "saturated", "wrong", "abstaining", "tied", "masked", "shifted", "ignored")
+KINDS = ("plain", "peaked", "saturated", "wrong", "abstaining", "tied", "masked", "shifted", "rising")
 # Each side of the widths at which the kernels change method, then several blocks to a row.
 WIDTHS = (2, 3, 11, 32, 33, 101, 128, 129, 1001, 4099, 32001, 250_001)
+_FAR_BEHIND = -60_000.0
 CHUNK = 1 << 20  # Elements at a time: the oracle makes many float64 copies of them.
 
 
@@ -44,8 +45,10 @@ class Case:
         return self.labels.clamp(max=self.logits.shape[1] - 1 - idk)
 
 
-def hard_case(rows: int, width: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> Case:
-    """Rows of each of `KINDS` in turn. The losses ignore the last kind, whose logits rise along the row."""
+def hard_case(
+    rows: int, width: int, dtype: torch.dtype = torch.float32, seed: int = 0, kinds: tuple[str, ...] = KINDS
+) -> Case:
+    """Rows of each of `kinds` in turn."""
     random = torch.Generator().manual_seed(seed)
     z = torch.randn(rows, width, generator=random)
     labels = torch.randint(width - 1, (rows,), generator=random)
@@ -53,7 +56,8 @@ def hard_case(rows: int, width: int, dtype: torch.dtype = torch.float32, seed: i
     labels[::4], labels[1::4] = 0, width - 2
     other = (labels + torch.randint(1, width, (rows,), generator=random)) % width
     spread = torch.rand(rows, generator=random)
-    of = {kind: torch.arange(rows)[first :: len(KINDS)] for first, kind in enumerate(KINDS)}
+    turns = torch.tensor([KINDS.index(kind) for kind in kinds])[torch.arange(rows) % len(kinds)]
+    of = {kind: (turns == number).nonzero()[:, 0] for number, kind in enumerate(KINDS)}
 
     def lift(kind: str, columns: Tensor, least: float, most: float) -> None:
         z[of[kind], columns[of[kind]]] += math.log(width) + least + (most - least) * spread[of[kind]]
@@ -70,16 +74,25 @@ def hard_case(rows: int, width: int, dtype: torch.dtype = torch.float32, seed: i
     dropped[:, -1] = dropped[torch.arange(len(dropped)), labels[of["masked"]]] = False
     z[of["masked"]] = z[of["masked"]].masked_fill(dropped, -torch.inf)
     z[of["shifted"]] = 4 * z[of["shifted"]] + torch.where(spread[of["shifted"], None] < 0.5, 1000, -1000)
-    z[of["ignored"]] += torch.linspace(-30, 30, width)
-    return Case(z.to(dtype), labels, KINDS)
+    z[of["rising"]] += torch.linspace(-30, 30, width)  # An online softmax must rescale at every block.
+    return Case(z.to(dtype), labels, kinds[:rows])
 
 
 def built_in_cases() -> Iterator[Case]:
     """Every width in every dtype. Narrow cases have enough rows for several threads or programs."""
     for width in WIDTHS:
         for dtype in DTYPES:
-            rows = {11: 1201, 101: 301}.get(width, 37 if width <= 129 else len(KINDS))
+            rows = {11: 1201, 101: 301}.get(width, 37 if width <= 129 else len(KINDS) + 1)
             yield hard_case(rows, width, dtype)
+
+
+def brief_cases() -> Iterator[Case]:
+    """A case for each method of the Triton kernels, for their interpreter: it takes seconds over each."""
+    yield hard_case(137, 11)
+    yield hard_case(27, 2, torch.float16)
+    yield hard_case(27, 101, torch.bfloat16)
+    yield hard_case(9, 259, torch.float16)
+    yield hard_case(1, 16391, torch.bfloat16, kinds=("masked",))
 
 
 def cases_from(values: np.ndarray, labels: np.ndarray | None, kind: Kind, rows: int) -> Iterator[Case]:
@@ -95,6 +108,8 @@ def cases_from(values: np.ndarray, labels: np.ndarray | None, kind: Kind, rows: 
             given = torch.where(torch.arange(len(logits)) % 2 == 0, logits.argmax(1), drawn)
         else:
             given = as_tensor(labels[numbers], "labels")
+        # Read as idk, a last column of −inf would make a loss infinite or 0 by whether its weight underflows.
+        logits[:, -1].nan_to_num_(neginf=_FAR_BEHIND)
         for dtype in DTYPES:
             # A logit too large for the dtype must not become infinite. One of −inf stays masked.
             largest = min(torch.finfo(dtype).max, torch.finfo(logits.dtype).max)

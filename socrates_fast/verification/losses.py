@@ -14,6 +14,8 @@ from socrates_fast.verification.engines import Engine
 from socrates_fast.verification.findings import TOLERANCES, Finding, relative_error
 
 IGNORED = -100
+# Rows with nothing larger are sums of terms that underflow in float32, and are judged only among the others.
+_UNDERFLOW = 1e-30
 
 
 class Loss(NamedTuple):
@@ -53,7 +55,9 @@ def check_loss(
     """The loss, the gradient and the moved targets of one of `LOSSES`, called with `options`."""
     loss, (rows, width), random = LOSSES[name], case.logits.shape, torch.Generator().manual_seed(0)
     labels = case.labels_for(loss.idk)
-    labels[case.groups().get("ignored", slice(0))] = options.get("ignore_index", IGNORED)
+    if len(case.kinds) > 1:
+        # After one row of each kind has counted, a row in every ten is ignored.
+        labels[len(case.kinds) :: 10] = options.get("ignore_index", IGNORED)
     index = torch.randperm(rows + 3, generator=random)[:rows]
     before = (1.5 * torch.rand(rows + 3, generator=random)).clamp(max=1)  # A third are still at the start.
     weight = 0.5 + torch.rand(width - loss.idk, generator=random) if weighted else None
@@ -115,6 +119,10 @@ def _compare(
     case: Case, engine: Engine, check: str, quantity: str, actual: Tensor, expected: Tensor
 ) -> Iterator[Finding]:
     actual, tolerance = actual.detach().cpu(), TOLERANCES[actual.dtype]
-    for kind, rows in case.groups().items() if expected.ndim else [("all", ...)]:
+    parts: dict[str, Any] = {case.shape: ...}
+    if expected.ndim and len(case.kinds) > 1:
+        kinds = case.groups().items()
+        parts |= {f"{case.shape} {kind}": rows for kind, rows in kinds if expected[rows].norm() > _UNDERFLOW}
+    for name, rows in parts.items():
         error = relative_error(actual[rows], expected[rows])
-        yield Finding(engine.name, check, quantity, case.dtype, f"{case.shape} {kind}", error, tolerance)
+        yield Finding(engine.name, check, quantity, case.dtype, name, error, tolerance)

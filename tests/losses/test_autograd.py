@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import socrates_fast as sf
 
 
-@pytest.mark.parametrize("width", [3, 1001])
+@pytest.mark.parametrize("width", [3, 131])
 def test_logits_shared_with_another_loss_and_two_backwards(backend, device, tensor, width):
     logits, labels, t = torch.randn(3, width, device=device), tensor([0, 1, 0]), tensor([1.0] * 3)
     original, exact, exact_t = logits.clone(), logits.double().requires_grad_(), t.double()

@@ -9,14 +9,14 @@ import socrates_fast as sf
 
 
 def refused(call, device, message, t):
-    """On a GPU there is no sync to raise from, so the loss is NaN."""
+    """On a GPU there is no sync to raise from, so the loss is NaN. Either way `t` is untouched."""
     before = t.clone()
     if device == "cpu":
         with pytest.raises(ValueError, match=message):
             call()
-        assert torch.equal(t, before)
     else:
         assert call().isnan()
+    assert torch.equal(t, before)
 
 
 @pytest.mark.parametrize("label", [-1, 2, 3, -101, 2**32, -(2**32), 2**63 - 1, -(2**63)])
@@ -27,7 +27,6 @@ def test_a_label_out_of_range(backend, device, label, rows):
     labels[-2] = label
     message = f"label {label} in row {rows - 2} is {'the idk column' if label == 2 else 'out of range'}"
     refused(lambda: sf.socrates_loss(logits, labels, t, backend=backend), device, message, t)
-    assert t[-2] == 1
 
 
 def test_each_loss_knows_its_last_label(any_loss, device, tensor, row_a):
@@ -46,7 +45,6 @@ def test_an_index_outside_the_targets(backend, device, tensor, row_a, index):
         )
 
     refused(call, device, rf"index {index} in row 1 .* \[0, 4\)", memory)
-    assert (memory[torch.arange(12) != 5] == 1).all()
 
 
 def test_no_targets_to_index(backend, device, tensor, row_a):
@@ -140,3 +138,17 @@ def test_a_backend_asked_for_by_name_never_falls_back(name):
         sf.focal_loss(logits, torch.tensor([0]), backend=name)
     assert sf.backend_for(logits) == "reference"
     assert sf.focal_loss(logits, torch.tensor([0])).dtype == torch.float64
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
+@pytest.mark.parametrize("disguise", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr], ids=["coo", "csr"])
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_logits_with_no_plain_memory_never_reach_a_kernel(backend, device, tensor, disguise):
+    logits, labels = disguise(torch.eye(2, 300, device=device)), tensor([0, 1])
+    for call in (
+        lambda: sf.focal_loss(logits, labels, backend=backend),
+        lambda: sf.softmax(logits, backend=backend),
+        lambda: sf.evaluate(logits, labels, idk=True, backend=backend),
+    ):
+        with pytest.raises((ValueError, TypeError, RuntimeError)):
+            call()

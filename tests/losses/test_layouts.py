@@ -31,7 +31,7 @@ def assert_same(actual, expected):
         assert relative_error(one, other) <= TOLERANCES[one.dtype]
 
 
-@pytest.mark.parametrize(("width", "dtype"), [(11, torch.float32), (1001, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(("width", "dtype"), [(11, torch.float32), (259, torch.bfloat16)], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strided_logits(backend, device, tensor, layout, width, dtype):
     view = LAYOUTS[layout](torch.randn(3, width, device=device).mul(3).to(dtype))

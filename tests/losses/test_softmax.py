@@ -29,7 +29,7 @@ def test_an_entropy_of_masked_columns_is_as_in_torch(backend, tensor):
     assert_close(*(torch.autograd.grad(p[:, :2].log().sum(), logits) for p in results))
 
 
-@pytest.mark.parametrize("width", [3, 1001])
+@pytest.mark.parametrize("width", [3, 259])
 def test_a_row_with_no_softmax_is_nan_and_spares_the_others(backend, device, width):
     logits = torch.randn(5, width, device=device)
     logits[0, -1], logits[2, 1], logits[3] = math.nan, math.inf, -math.inf

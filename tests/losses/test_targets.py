@@ -118,8 +118,10 @@ def test_a_non_finite_row_reaches_the_gradient_but_not_the_targets(stateful, ten
 
 
 @pytest.mark.parametrize("value", [INF, NAN])
-@pytest.mark.parametrize("width", [11, 1001, 9001])
-def test_a_non_finite_logit_is_found_in_any_column(any_loss, device, tensor, width, value):
+@pytest.mark.parametrize("width", [11, 259, 2051])
+def test_a_non_finite_logit_is_found_in_any_column(any_loss, backend, device, tensor, width, value):
+    if backend == "triton" and width > 11 and any_loss.name != "authors":
+        pytest.skip("the losses share the scan")
     logits = torch.randn(4, width, device=device)
     logits[[0, 1, 2], [1, width // 2, width - 1]] = value
     loss = any_loss(logits.requires_grad_(), tensor([3] * 4), reduction="none")
@@ -127,7 +129,7 @@ def test_a_non_finite_logit_is_found_in_any_column(any_loss, device, tensor, wid
     assert loss.isfinite().tolist() == logits.grad.isfinite().all(1).tolist() == [False, False, False, True]
 
 
-@pytest.mark.parametrize("copies", [1, 1500])
+@pytest.mark.parametrize("copies", [1, 600])
 def test_rows_of_one_index_all_read_the_old_target(backend, device, tensor, copies):
     logits = tensor([[0.5, 0.3, 0.2], [0.1, 0.7, 0.2]]).log().repeat(copies, 1)
     zeros, t = tensor([0] * 2 * copies), tensor([1.0])

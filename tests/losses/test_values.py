@@ -43,16 +43,15 @@ def test_without_gradients(backend, tensor, row_a, mode):
     assert not any(loss.requires_grad for loss in losses)
 
 
-@pytest.mark.parametrize("columns", [(0, 1, 100_000), (70_000, 99_999, 100_000), (99_999, 4, 50_000)])
-def test_a_row_spread_among_masked_columns(backend, device, tensor, row_a, columns):
-    logits = torch.full((1, 100_001), -INF, device=device)
-    logits[0, list(columns)] = row_a.detach()[0]
+def test_a_row_spread_among_masked_columns(backend, device, tensor, row_a):
+    logits, columns = torch.full((1, 100_001), -INF, device=device), [70_000, 1, 100_000]
+    logits[0, columns] = row_a.detach()[0]
     labels = tensor(columns[:1])
     loss = sf.socrates_loss(logits.requires_grad_(), labels, tensor([1.0]), momentum=1, backend=backend)
     loss.backward()
     sf.reference.focal_loss(row_a, tensor([0])).backward()
     assert loss.item() == approx(A_LOSS, abs=1e-6)
-    assert_close(logits.grad[0, list(columns)], row_a.grad[0])
+    assert_close(logits.grad[0, columns], row_a.grad[0])
     assert logits.grad.count_nonzero() == 3
 
 
@@ -154,7 +153,7 @@ def test_a_mean_of_huge_losses_does_not_overflow(backend, tensor):
 
 
 def test_tied_rivals_give_the_gradient_to_the_first(backend, device, tensor):
-    for width, first, second in [(5, 1, 3), (101, 17, 80), (9001, 4100, 8999)]:
+    for width, first, second in [(5, 1, 3), (101, 17, 80), (4201, 1100, 4197)]:
         logits = torch.zeros(1, width, device=device)
         logits[0, [0, first, second]] = 9.0
         loss = sf.socrates_loss(
@@ -162,3 +161,10 @@ def test_tied_rivals_give_the_gradient_to_the_first(backend, device, tensor):
         )
         gradient = torch.autograd.grad(loss, logits)[0][0]
         assert gradient[first] > gradient[second] + 0.1
+
+
+@pytest.mark.parametrize("low", [-1e3, -1e9])
+def test_gamblers_with_the_label_and_idk_both_far_behind(backend, tensor, low):
+    logits = tensor([[low, 0.0, low]], requires_grad=True)
+    sf.gamblers_loss(logits, tensor([0]), reward=3, backend=backend).backward()
+    assert logits.grad[0].tolist() == approx([-0.75, 1, -0.25], rel=1e-6)

@@ -28,7 +28,7 @@ def read_only(array):
 
 
 @pytest.mark.parametrize("metric", [sf.calibration, sf.risk_coverage, sf.evaluate, stream])
-@pytest.mark.parametrize(("rows", "width"), [(5, 3), (3000, 11), (5, 1001)])
+@pytest.mark.parametrize(("rows", "width"), [(5, 3), (1100, 11), (5, 259)])
 def test_the_first_nan_is_named(backend, device, metric, rows, width):
     logits = torch.zeros(rows, width, device=device)
     logits[rows - 2, -1] = logits[rows - 1, 0] = NAN

@@ -1,3 +1,4 @@
+import copy
 import io
 import math
 
@@ -143,3 +144,17 @@ def test_a_step_that_overflowed_does_not_spoil_the_meter(backend, batch):
 def test_a_loss_refuses_a_meter_that_reads_logits_otherwise(setting):
     with pytest.raises(ValueError, match=r"Meter\(idk=True\) of logits at temperature 1"):
         sf.GamblersLoss()(torch.zeros(1, 3), torch.tensor([0]), meter=filled(**setting))
+
+
+def test_a_copy_goes_its_own_way(backend, batch):
+    meter = filled(batch, backend=backend)
+    twin = copy.deepcopy(meter)
+    twin.update(*batch)
+    assert (meter.compute().n, twin.compute().n) == (60, 120)
+
+
+@pytest.mark.gpu
+def test_rows_from_two_devices():
+    logits, labels = torch.randn(60, 11), torch.randint(10, (60,))
+    meter = filled((logits[:20].cuda(), labels[:20]), (logits[20:], labels[20:]))
+    assert_same(sf.Meter(idk=True, device="cuda").merge(meter), filled((logits, labels)), 1e-6)

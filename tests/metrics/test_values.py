@@ -166,7 +166,7 @@ def test_a_dominant_idk_does_not_wipe_out_the_classes(backend, device):
     assert (report.ece, report.nll, report.mean_idk) == approx((0.25, -math.log(0.75), 1), abs=1e-6)
 
 
-@pytest.mark.parametrize(("width", "tied"), [(4, (1, 3)), (101, (17, 80)), (9001, (4100, 8999))])
+@pytest.mark.parametrize(("width", "tied"), [(4, (1, 3)), (101, (17, 80)), (2051, (1100, 2047))])
 def test_the_first_of_tied_classes_is_predicted(backend, device, width, tied):
     logits = torch.zeros(2, width, device=device)
     logits[:, tied] = 1

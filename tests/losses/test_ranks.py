@@ -1,0 +1,192 @@
+"""Two real processes on gloo. They run this file as a script, and the tests read what each saw."""
+
+import json
+import os
+import subprocess
+import sys
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from pytest import approx  # noqa: PT013
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import socrates_fast as sf
+
+LOGITS = torch.tensor([[2.0, 0, 1], [0, 3, 1], [1, 0, 4]])
+LABELS = torch.tensor([0, 0, 1])
+
+
+class Model(nn.Module):
+    """Gives p_y = 0.5 to each sample. It has a buffer, so DDP broadcasts at each forward."""
+
+    def __init__(self, criterion=None):
+        super().__init__()
+        self.row, self.criterion = nn.Parameter(torch.tensor([[0.0, 0.0, -30.0]])), criterion
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, labels, index):
+        logits = self.row.repeat(len(labels), 1)
+        return logits if self.criterion is None else self.criterion(logits, labels, index)
+
+
+def step(criterion, *samples):
+    index = torch.tensor(samples)
+    criterion(Model()(index, index), torch.zeros_like(index), index)
+
+
+def samples_change_ranks(rank, inside):
+    criterion = sf.SocratesLoss(5)
+    model, labels = DistributedDataParallel(Model(criterion if inside else None)), torch.tensor([0])
+    for epoch in range(2):
+        criterion.set_epoch(epoch)
+        for index in torch.tensor([[0], [2]]) + (rank + epoch + 1) % 2:
+            output = model(labels, index)
+            (output if inside else criterion(output, labels, index)).backward()
+    criterion.sync()
+    criterion.sync()
+    return criterion.state_dict()["targets"].tolist()
+
+
+def a_target_rises_on_one_rank_and_a_padded_sample_goes_to_both(rank):
+    criterion = sf.SATLoss(6)
+    criterion.targets = torch.tensor([0.0, 0.0, 1, 1, 1, 1])
+    step(criterion, *([0, 2], [2])[rank])
+    criterion.sync()
+    return criterion.targets.tolist()
+
+
+def forgetting_to_sync(rank, save):
+    criterion = sf.SocratesLoss(4)
+    for _ in range(1 if save else 5):
+        step(criterion, rank)
+    for _ in range(2 * save):
+        criterion.state_dict()
+
+
+def one_rank_works_alone(rank):
+    """Only `sync` communicates, so this would hang if anything else did."""
+    criterion, meter = sf.SocratesLoss(9), sf.Meter(idk=True)
+    if rank == 0:
+        criterion.load_state_dict(criterion.state_dict())
+        criterion(LOGITS, LABELS, torch.arange(3), meter=meter)
+        return meter.compute().n
+
+
+def a_group_of_one(rank):
+    group = [dist.new_group([each]) for each in range(2)][rank]
+    criterion, meter = sf.SocratesLoss(2, process_group=group), sf.Meter(idk=True, process_group=group)
+    step(criterion, rank)
+    meter.update(LOGITS, LABELS)
+    criterion.sync()
+    meter.sync()
+    return criterion.targets.tolist(), meter.compute().n
+
+
+def meter_of(rank, cut):
+    meter, rows, seen = sf.Meter(idk=True), (slice(cut), slice(cut, None))[rank], []
+    for update in (True, False, True):
+        if update and len(LABELS[rows]):
+            meter.update(LOGITS[rows], LABELS[rows])
+        meter.sync()
+        seen.append(meter.compute().to_dict())
+    return seen
+
+
+def meters_that_differ(rank):
+    meter = sf.Meter(idk=True, bins=10 + rank, resolution=20 - rank)
+    meter.update(LOGITS, LABELS)
+    try:
+        meter.sync()
+    except ValueError as error:
+        return str(error)
+
+
+SCENES = {
+    "inside": (samples_change_ranks, True),
+    "outside": (samples_change_ranks, False),
+    "rising": (a_target_rises_on_one_rank_and_a_padded_sample_goes_to_both,),
+    "epoch": (forgetting_to_sync, False),
+    "state_dict": (forgetting_to_sync, True),
+    "alone": (one_rank_works_alone,),
+    "group": (a_group_of_one,),
+    "uneven": (meter_of, 2),
+    "empty": (meter_of, 3),
+    "different": (meters_that_differ,),
+}
+
+
+def work(folder, rank):
+    store, seen = (folder / "store").as_uri(), {}
+    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
+    for name, (scene, *arguments) in SCENES.items():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            result = scene(rank, *arguments)
+        seen[name] = result, [str(each.message) for each in caught if "sync" in str(each.message)]
+    dist.destroy_process_group()
+    (folder / f"{rank}.json").write_text(json.dumps(seen))
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    """By scene, each rank's result and its warnings."""
+    folder, environment = tmp_path_factory.mktemp("ranks"), os.environ | {"OMP_NUM_THREADS": "1"}
+    environment["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    ranks = [subprocess.Popen([sys.executable, __file__, folder, rank], env=environment) for rank in "01"]
+    try:
+        assert [rank.wait(240) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    both = [json.loads((folder / f"{rank}.json").read_text()) for rank in "01"]
+    return {name: [each[name] for each in both] for name in SCENES}
+
+
+@pytest.mark.parametrize("place", ["inside", "outside"])
+def test_targets_follow_samples_across_ranks(seen, place):
+    assert seen[place] == [[approx([0.905] * 4 + [1]), []]] * 2
+
+
+def test_a_merge_takes_the_moved_target_whether_it_rose_or_fell(seen):
+    assert seen["rising"] == [[approx([0.05, 0, 0.95, 1, 1, 1]), []]] * 2
+
+
+@pytest.mark.parametrize("cause", ["epoch", "state_dict"])
+def test_one_warning_without_a_sync(seen, cause):
+    for _, (warning,) in seen[cause]:
+        assert cause in warning
+        assert "criterion.sync()" in warning
+
+
+def test_only_sync_communicates(seen):
+    assert seen["alone"] == [[3, []], [None, []]]
+
+
+def test_a_process_group_is_obeyed(seen):
+    assert [result for result, _ in seen["group"]] == [[approx([0.95, 1]), 3], [approx([1, 0.95]), 3]]
+
+
+@pytest.mark.parametrize("split", ["uneven", "empty"])
+def test_a_meter_counts_each_row_once(seen, split):
+    (reports, _), (others, _) = seen[split]
+    whole = sf.evaluate(LOGITS, LABELS, idk=True)
+    assert reports == others
+    assert [report["n"] for report in reports] == [3, 3, 6]
+    for report in reports:
+        assert (report["ece"], report["nll"], report["aurc"]) == approx((whole.ece, whole.nll, whole.aurc))
+
+
+def test_meters_with_other_settings_refuse_to_sync(seen):
+    for message, _ in seen["different"]:
+        assert "bins=10" in message
+        assert "bins=11" in message
+
+
+if __name__ == "__main__":
+    work(Path(sys.argv[1]), int(sys.argv[2]))

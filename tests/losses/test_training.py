@@ -1,0 +1,217 @@
+"""The losses inside a training loop: over epochs, in mixed precision, and under torch.compile."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+
+import socrates_fast as sf
+from socrates_fast.losses import ops, specs
+from socrates_fast.losses.softmax import softmax_backward, softmax_forward
+from socrates_fast.verification import relative_error
+
+MODULES = {
+    "paper": lambda n, **options: sf.SocratesLoss(n, **options),
+    "authors": lambda n, **options: sf.SocratesLoss(n, variant="authors", **options),
+    "sat": lambda n, **options: sf.SATLoss(n, **options),
+    "gamblers": lambda n, **options: sf.GamblersLoss(**options),
+}
+# What torch.compile sees does not depend on the instruction set.
+compilable = pytest.mark.parametrize("backend", ["reference", "cpu", "triton"], indirect=True)
+fused = pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled_code():
+    torch.compiler.reset()
+
+
+def train(model, criterion, inputs, labels):
+    optimiser, order = (
+        torch.optim.SGD(model.parameters(), 0.3, momentum=0.9),
+        torch.Generator().manual_seed(0),
+    )
+    for epoch in range(4):
+        criterion.set_epoch(epoch)
+        for index in torch.randperm(len(inputs), generator=order).to(inputs.device).split(24):
+            optimiser.zero_grad()
+            criterion(model(inputs[index]), labels[index], index).backward()
+            optimiser.step()
+    return nn.utils.parameters_to_vector(model.parameters())
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_epochs_of_training_follow_the_oracle(backend, device, name):
+    inputs, model = torch.randn(64, 8), nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 5))
+    labels, start = (
+        (inputs[:, :4] + torch.randn(64, 4)).argmax(1),
+        nn.utils.parameters_to_vector(model.parameters()),
+    )
+    oracle, criterion = (MODULES[name](64, warmup_epochs=1, backend=each) for each in ("reference", backend))
+    expected = train(copy.deepcopy(model).double(), oracle, inputs.double(), labels)
+    weights = train(model.to(device), criterion, inputs.to(device), labels.to(device))
+    assert relative_error(start, expected) > 0.3
+    assert relative_error(weights, expected) < 1e-5
+    if name != "gamblers":
+        assert oracle.targets.min() < 0.8
+        assert relative_error(criterion.targets, oracle.targets) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_autocast_changes_nothing_in_the_loss(any_loss, device, dtype):
+    layer, labels = nn.Linear(8, 5, device=device), torch.arange(4, device=device)
+    with torch.autocast(device, dtype):
+        logits = layer(torch.randn(4, 8, device=device))
+        inside = any_loss(logits, labels)
+    outside = any_loss(logits, labels)
+    assert (logits.dtype, inside.dtype) == (dtype, torch.float32)
+    assert torch.equal(inside, outside)
+    assert torch.equal(*(torch.autograd.grad(loss, logits)[0] for loss in (inside, outside)))
+
+
+def test_a_gradient_scaler_skips_the_step_that_overflowed(stateful, device, tensor):
+    row, criterion = tensor([[0.0, 0.0, -30.0]], requires_grad=True), stateful(1)
+    optimiser, scaler, seen = torch.optim.SGD([row], 1.0), torch.amp.GradScaler(device, 1024.0), []
+    (expected,) = torch.autograd.grad(stateful(1)(row, tensor([0]), tensor([0])), row)
+    for offset in (1e5, 0.0):
+        optimiser.zero_grad()
+        logits = (row + tensor([offset, 0, 0])).half()
+        scaler.scale(criterion(logits, tensor([0]), tensor([0]))).backward()
+        scaler.step(optimiser)
+        scaler.update()
+        seen.append((scaler.get_scale(), criterion.targets.item(), row[0, 0].item()))
+    assert seen == [(512, 1, 0), pytest.approx((512, 0.95, -expected[0, 0].item()), rel=1e-3)]
+
+
+@compilable
+@pytest.mark.parametrize("with_meter", [False, True])
+def test_compiled_once_for_every_epoch(backend, device, step_s, with_meter):
+    criterion, eager = (sf.SocratesLoss(1, backend=backend).to(device) for _ in range(2))
+    meter, counter = (
+        sf.Meter(idk=True, device=device) if with_meter else None,
+        CompileCounterWithBackend("aot_eager"),
+    )
+    compiled = torch.compile(
+        lambda z, *rest: criterion(2 * z, *rest, meter=meter), fullgraph=True, backend=counter
+    )
+    logits, *rest = step_s
+    for epoch, t in enumerate([0.95, 0.905, 0.8645]):
+        criterion.set_epoch(epoch)
+        losses = compiled(*step_s), eager(2 * logits, *rest)
+        assert_close(*losses)
+        assert_close(*(torch.autograd.grad(loss, logits) for loss in losses))
+        assert criterion.targets.item() == pytest.approx(t)
+        if with_meter:
+            assert (meter.compute().n, meter.compute().ece) == (1, 0.5)
+            meter.reset()
+    assert counter.frame_count == 1
+
+
+@fused
+def test_a_new_meter_each_epoch_and_the_end_of_a_warm_up(backend, device, step_s):
+    criterion, counter = (
+        sf.SATLoss(1, warmup_epochs=2, backend=backend),
+        CompileCounterWithBackend("aot_eager"),
+    )
+    compiled = torch.compile(criterion.to(device), fullgraph=True, backend=counter)
+    for epoch in range(4):
+        compiled.set_epoch(epoch)
+        compiled(*step_s, meter=(meter := sf.Meter(idk=True, device=device))).backward()
+        assert meter.compute().n == 1
+    assert criterion.targets.item() == pytest.approx(0.905)
+    assert counter.frame_count == 2
+
+
+def test_inductor_with_a_changing_batch_size():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    weight = torch.rand(4, device=device)
+
+    def step(logits, labels, index, criterion, meter):
+        return criterion(logits, labels, index, meter=meter) + sf.softmax(logits)[0, 0]
+
+    def run(step):
+        criterion, meter = sf.SocratesLoss(20, weight=weight).to(device), sf.Meter(idk=True)
+        torch.manual_seed(0)
+        for rows in (8, 8, 5):
+            logits = torch.randn(5, rows, device=device).T.requires_grad_()
+            labels, index = torch.randint(4, (rows,), device=device), torch.randperm(20, device=device)[:rows]
+            loss = step(logits, labels, index, criterion, meter)
+            yield loss, *torch.autograd.grad(loss, logits), criterion.targets.clone(), meter.compute().nll
+
+    assert_close(list(run(torch.compile(step, fullgraph=True, dynamic=True))), list(run(step)))
+
+
+@fused
+def test_every_function_compiles(backend, device):
+    logits, labels = torch.randn(4, 5, device=device, requires_grad=True), torch.arange(4, device=device)
+
+    def step(z, table):
+        return (
+            sf.socrates_loss(z, labels, table[:, 0], variant="authors", reduction="none", backend=backend)
+            + sf.sat_loss(z, labels.int(), table[:, 1], labels.flip(0), backend=backend)
+            + sf.focal_loss(z.bfloat16(), labels, backend=backend)
+            + sf.gamblers_loss(z, labels, reduction="sum", backend=backend)
+            + sf.softmax(z, temperature=2, backend=backend)[:, 0]
+        )
+
+    def run(step):
+        loss = step(logits, table := torch.ones(4, 2, device=device))
+        return loss, *torch.autograd.grad(loss.sum(), logits), table
+
+    assert_close(run(torch.compile(step, fullgraph=True, backend="aot_eager")), run(step))
+
+
+def test_a_bad_label_is_still_named_when_compiled():
+    compiled = torch.compile(sf.focal_loss, fullgraph=True, backend="aot_eager")
+    with pytest.raises(ValueError, match="label 7 in row 0"):
+        compiled(torch.zeros(1, 3), torch.tensor([7]))
+
+
+@fused
+def test_metrics_inside_a_compiled_step(backend, device):
+    meter, logits, labels = (
+        sf.Meter(idk=True, backend=backend),
+        torch.randn(9, 5, device=device),
+        torch.arange(9) % 4,
+    )
+
+    def step(z):
+        meter.update(2 * z, labels)
+        return sf.scores(2 * z, idk=True, backend=backend).gap
+
+    assert_close(torch.compile(step, backend="aot_eager")(logits), sf.scores(2 * logits, idk=True).gap)
+    assert meter.compute().nll == pytest.approx(sf.evaluate(2 * logits, labels, idk=True).nll)
+
+
+@fused
+def test_opcheck(backend, device):
+    logits, labels = torch.randn(5, 4, device=device).T, torch.arange(4, device=device)
+    tally = sf.Meter(idk=True, resolution=4).tally_for_loss(logits.device, True)
+    state = torch.rand(6, device=device), labels + 1, torch.rand(4, device=device), tally.words
+    learnt, checked = logits.clone().requires_grad_(), set()
+
+    def check(op, *arguments):
+        torch.library.opcheck(op, arguments)
+        checked.add(op._qualname)
+
+    for given, reduction in (state, "mean"), ((None,) * 4, "none"):
+        arguments = (
+            logits,
+            labels,
+            *given,
+            backend,
+            *specs.socrates(2, 0.9, "paper", -100, reduction),
+            *tally[1:3],
+        )
+        check(ops.loss_forward, *arguments)
+    loss, saved = ops.loss_forward(*arguments)
+    check(ops.attach_loss, learnt, loss, saved, True, backend)
+    check(ops.loss_backward, logits, saved, torch.rand_like(loss), True, backend)
+    check(softmax_forward, learnt, 2.0, backend)
+    check(softmax_backward, logits, torch.rand_like(logits), 2.0, backend)
+    assert checked == {
+        name for name in torch._C._dispatch_get_all_op_names() if name.startswith("socrates_fast::")
+    }

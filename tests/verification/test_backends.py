@@ -1,0 +1,123 @@
+"""Every backend against the float64 oracle, on the hard rows of `verify`."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from socrates_fast.verification import (
+    LOSSES,
+    Case,
+    Engine,
+    check_loss,
+    check_loss_meter,
+    check_metrics,
+    check_softmax,
+    hard_case,
+)
+from socrates_fast.verification.cases import KINDS, WIDTHS
+from socrates_kernels.interface import DTYPES
+
+REDUCTIONS = ("mean", "sum", "none")
+# The interpreter takes about 10 ms for each block of a row, so it gets one program's rows at these widths.
+INTERPRETED_KINDS = {4099: KINDS[1:7:2], 32001: ("rising",), 250_001: ("masked",)}
+
+
+class Sweep(NamedTuple):
+    case: Case
+    engines: list[Engine]
+    turn: int  # picks the options, so that each meets several widths and dtypes
+
+
+@pytest.fixture
+def engines(backend, device):
+    return [Engine(backend, device)]
+
+
+@pytest.fixture(
+    params=[(width, dtype) for width in WIDTHS for dtype in DTYPES], ids=lambda pair: "{}-{}".format(*pair)
+)
+def sweep(request, engines):
+    (width, dtype), (engine,) = request.param, engines
+    turn = WIDTHS.index(width) + 2 * DTYPES.index(dtype)
+    rows, kinds = 27 if width <= 129 else 10, KINDS
+    if engine.interpreted or (engine.device == "cpu" and width > 100_000):
+        if dtype != DTYPES[WIDTHS.index(width) % 3]:
+            pytest.skip("where a run is slow, the dtypes take turns")
+        if engine.interpreted and width in INTERPRETED_KINDS:
+            rows = len(kinds := INTERPRETED_KINDS[width])
+    return Sweep(hard_case(rows, width, dtype, turn, kinds), engines, turn)
+
+
+def misses(findings):
+    findings = list(findings)
+    assert findings
+    return [finding for finding in findings if not finding.passed]
+
+
+def test_losses(sweep):
+    names = list(LOSSES)
+    # The losses share the scan and the sweep, so on wide rows they take turns.
+    if sweep.engines[0].interpreted or sweep.case.logits.shape[1] > 5000:
+        names = [names[sweep.turn % len(names)]]
+    for n, name in enumerate(names, sweep.turn):
+        options = {"reduction": REDUCTIONS[(n + sweep.turn // 6) % 3], "weighted": n % 2 == 0}
+        assert not misses(check_loss(sweep.case, sweep.engines, name, **options))
+
+
+def test_softmax(sweep):
+    if sweep.engines[0].interpreted and sweep.case.logits.shape[1] > 100_000:
+        pytest.skip("more blocks of the same kernel")
+    assert not misses(check_softmax(sweep.case, sweep.engines, (1.0, 0.7, 1.0, 8.0)[sweep.turn % 4]))
+
+
+def test_metrics(sweep):
+    if sweep.engines[0].interpreted and sweep.case.logits.shape[1] > 100_000:
+        pytest.skip("more blocks of the same kernel")
+    settings = {"idk": sweep.turn % 2 == 0, "temperature": (1.0, 0.6, 1.0, 1.0, 7.0)[sweep.turn % 5]}
+    findings = list(check_metrics(sweep.case, sweep.engines, **settings))
+    assert {"prediction", "scores", "keys", "figures", "counts"} == {each.quantity for each in findings}
+    assert not misses(findings)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("name", LOSSES)
+def test_each_loss_with_each_reduction(engines, name, reduction):
+    assert not misses(check_loss(hard_case(45, 11), engines, name, reduction=reduction, weighted=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("socrates", {"gamma": 0.0, "momentum": 1.0}),
+        ("socrates", {"gamma": 0.25, "momentum": 0.999}),
+        ("socrates authors", {"gamma": 1.0, "momentum": 0.5}),
+        ("socrates authors", {"gamma": 3.0, "momentum": 1e-6}),
+        ("sat", {"momentum": 0.1, "ignore_index": 3}),
+        ("gamblers", {"reward": 1.0}),
+        ("gamblers", {"reward": 1000.0, "ignore_index": 2**40}),
+        ("focal", {"gamma": 0.5, "ignore_index": 0}),
+    ],
+    ids=str,
+)
+def test_options(engines, name, options):
+    assert not misses(check_loss(hard_case(45, 11), engines, name, reduction="none", **options))
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "reduction"),
+    [(128, 11, "mean"), (129, 11, "none"), (1201, 11, "mean"), (128, 101, "none"), (131, 101, "mean")],
+)
+def test_a_loss_shared_among_programs_and_threads(engines, rows, width, reduction):
+    case = hard_case(rows, width, torch.float32 if width == 11 else torch.bfloat16)
+    assert not misses(check_loss(case, engines, "socrates authors", reduction=reduction))
+
+
+@pytest.mark.parametrize(("rows", "width", "idk"), [(27, 2, True), (27, 2, False), (1201, 11, True)])
+def test_metrics_of_one_real_class_and_of_many_rows(engines, rows, width, idk):
+    assert not misses(check_metrics(hard_case(rows, width), engines, idk=idk))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(27, 2), (128, 11), (1201, 11), (131, 101), (10, 259)])
+def test_a_meter_filled_by_a_loss(engines, rows, width):
+    assert not misses(check_loss_meter(hard_case(rows, width), engines))
