@@ -9,7 +9,7 @@ import socrates_fast as sf
 from socrates_fast.backends import Backend
 from socrates_fast.verification.findings import METRIC_TOLERANCE, TOLERANCES, relative_error
 
-_CHUNK = 1 << 22
+_CHUNK = {"cpu": 1 << 17, "cuda": 1 << 25}  # elements
 
 
 def require(what: str, error: float, tolerance: float) -> float:
@@ -26,7 +26,7 @@ def check_loss(logits: Tensor, labels: Tensor, backend: Backend) -> float:
     loss = criterion(leaf, labels, torch.arange(rows, device=logits.device))
     (gradient,) = torch.autograd.grad(loss, leaf)
 
-    step, total, wrong, size = max(1, _CHUNK * (8 if logits.is_cuda else 1) // logits.shape[1]), 0, 0, 0
+    step, total, wrong, size = max(1, _CHUNK[logits.device.type] // logits.shape[1]), 0, 0, 0
     for z, y, t, actual in zip(
         *(x.split(step) for x in (logits, labels, expected_targets, gradient)), strict=True
     ):

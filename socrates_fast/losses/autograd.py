@@ -19,7 +19,8 @@ class _Attach(Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         (logits,), (kernels, saved, idk) = ctx.saved_tensors, ctx.rest
-        gradient = kernels.loss_backward(logits, saved, upstream.resolve_neg(), idk)
+        plain = upstream.resolve_neg() if upstream.is_neg() else upstream
+        gradient = kernels.loss_backward(logits, saved, plain, idk)
         return final(gradient, logits, upstream), None
 
 

@@ -1,5 +1,6 @@
 """The path that every loss takes: check the tensors, then run a kernel or the oracle."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -33,7 +34,7 @@ def row_loss(
     backend: Backend,
     meter: Fillable | None = None,
 ) -> Tensor:
-    """The loss of logits that have passed `check_logits`."""
+    """The loss of logits that have passed `check_logits`, with contiguous targets."""
     name, (rows, columns), device = resolve(backend, logits), logits.shape, logits.device
     labels = checks.as_integers("labels", labels, rows, device)
     if targets is None:
@@ -51,22 +52,31 @@ def row_loss(
             meter.update_by_oracle(logits, labels, spec.ignore_index)
         return _oracle(logits, labels, targets, index, weight, spec)
 
-    packed = None if targets is None else targets.contiguous()
     weight = None if weight is None else weight.float().resolve_neg().contiguous()
     if is_compiling():
         words, bins, resolution = (None, 0, 0) if tally is None else tally[:3]
-        inputs = (logits.detach(), labels, packed, index, weight, words)
+        inputs = (logits.detach(), labels, targets, index, weight, words)
         loss, saved = ops.loss_forward(*inputs, name, *spec, bins, resolution)
         loss = ops.attach_loss(logits, loss, saved, spec.idk, name)
     else:
-        logits = logits.resolve_neg()  # A kernel reads memory, and would miss a view's lazy sign.
-        loss, saved = ops.run_forward(name, logits, labels, packed, index, weight, spec, tally)
+        if logits.is_neg():  # A kernel reads memory, and would miss a view's lazy sign.
+            logits = logits.resolve_neg()
+        loss, saved = ops.run_forward(name, logits, labels, targets, index, weight, spec, tally)
         loss = attach(logits, (loss, (kernels(name), saved, spec.idk)))
-        if targets is not None:
-            increment_version(targets)
-    if targets is not None and packed is not None and not targets.is_contiguous():
-        targets.copy_(packed)
     return loss
+
+
+def loss_moving(targets: Tensor | None, loss: Callable[[Tensor | None], Tensor]) -> Tensor:
+    """`loss(targets)` for a caller's own targets, which may be strided, or saved in another graph."""
+    if not isinstance(targets, Tensor):
+        return loss(targets)
+    packed = targets.contiguous()
+    result = loss(packed)
+    if not targets.is_contiguous():
+        targets.copy_(packed)
+    elif not is_compiling():
+        increment_version(targets)
+    return result
 
 
 def _oracle(

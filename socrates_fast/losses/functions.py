@@ -10,7 +10,7 @@ from torch import Tensor
 from socrates_fast.backends import Backend
 from socrates_fast.losses import specs
 from socrates_fast.losses.checks import check_logits
-from socrates_fast.losses.dispatch import row_loss
+from socrates_fast.losses.dispatch import loss_moving, row_loss
 from socrates_fast.reference.batch import Reduction
 from socrates_fast.reference.losses import Variant
 
@@ -37,7 +37,7 @@ def socrates_loss(
     """
     check_logits(logits)
     spec = specs.socrates(gamma, momentum, variant, ignore_index, reduction)
-    return row_loss(logits, labels, targets, index, weight, spec, backend)
+    return loss_moving(targets, lambda packed: row_loss(logits, labels, packed, index, weight, spec, backend))
 
 
 def sat_loss(
@@ -55,7 +55,7 @@ def sat_loss(
     """Self-adaptive training: −[t ln p_y + (1 − t) ln p_u], after t has moved towards q_y."""
     check_logits(logits)
     spec = specs.sat(momentum, ignore_index, reduction)
-    return row_loss(logits, labels, targets, index, weight, spec, backend)
+    return loss_moving(targets, lambda packed: row_loss(logits, labels, packed, index, weight, spec, backend))
 
 
 def focal_loss(

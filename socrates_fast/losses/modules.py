@@ -36,11 +36,16 @@ class _Loss(nn.Module):
             raise ValueError(f"warmup_epochs is {warmup_epochs}; it must be at least 0")
         self._running, self.warmup_epochs, self.weight = running, warmup_epochs, weight
         self.ignore_index, self.reduction, self.backend = ignore_index, reduction, backend
-        self._begin(None)
-        self._spec(False)
         check_backend(backend)
+        self._begin(None)
 
-    def _spec(self, warming_up: bool) -> LossSpec:
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An option may change between steps. It is checked then, and not in every step."""
+        super().__setattr__(name, value)
+        if "warming_up" in self.__dict__ and name != "_current":
+            self._current = self._spec()
+
+    def _spec(self) -> LossSpec:
         raise NotImplementedError
 
     def forward(
@@ -66,8 +71,7 @@ class _Loss(nn.Module):
                 if not is_compiling():
                     running.count(logits.shape[0])
                 targets = running.values
-        spec = self._spec(bool(warming_up))
-        return row_loss(logits, labels, targets, index, self.weight, spec, self.backend, meter)
+        return row_loss(logits, labels, targets, index, self.weight, self._current, self.backend, meter)
 
     def set_epoch(self, epoch: int) -> None:
         """Begin an epoch, counted from 0. It calls `sync`, so every rank must call it."""
@@ -177,7 +181,7 @@ class SocratesLoss(_LossWithTargets):
         running = RunningTargets(num_samples, process_group)
         super().__init__(running, warmup_epochs, weight, ignore_index, reduction, backend)
 
-    def _spec(self, warming_up: bool) -> LossSpec:
+    def _spec(self) -> LossSpec:
         return specs.socrates(self.gamma, self.momentum, self.variant, self.ignore_index, self.reduction)
 
 
@@ -202,8 +206,8 @@ class SATLoss(_LossWithTargets):
         running = RunningTargets(num_samples, process_group)
         super().__init__(running, warmup_epochs, weight, ignore_index, reduction, backend)
 
-    def _spec(self, warming_up: bool) -> LossSpec:
-        if warming_up:
+    def _spec(self) -> LossSpec:
+        if self.warming_up:
             return specs.real_cross_entropy(self.ignore_index, self.reduction)
         return specs.sat(self.momentum, self.ignore_index, self.reduction)
 
@@ -226,8 +230,8 @@ class GamblersLoss(_Loss):
         self.reward = reward
         super().__init__(None, warmup_epochs, weight, ignore_index, reduction, backend)
 
-    def _spec(self, warming_up: bool) -> LossSpec:
-        if warming_up:
+    def _spec(self) -> LossSpec:
+        if self.warming_up:
             return specs.real_cross_entropy(self.ignore_index, self.reduction)
         return specs.gamblers(self.reward, self.ignore_index, self.reduction)
 
@@ -249,7 +253,7 @@ class FocalLoss(_Loss):
         self.gamma = gamma
         super().__init__(None, 0, weight, ignore_index, reduction, backend)
 
-    def _spec(self, warming_up: bool) -> LossSpec:
+    def _spec(self) -> LossSpec:
         return specs.focal(self.gamma, self.ignore_index, self.reduction)
 
     def _state(self) -> dict[str, Tensor]:

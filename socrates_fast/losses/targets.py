@@ -19,7 +19,7 @@ class RunningTargets:
         self.values = torch.ones(num_samples, dtype=torch.float32, device="cpu")
         self.agreed = self.values.clone()  # what every rank held after the last sync
         self.group = process_group
-        self.rows_since_sync = 0
+        self.rows_since_sync, self.world = 0, 1
         self.warned = False
 
     def move_to(self, device: torch.device) -> None:
@@ -42,9 +42,11 @@ class RunningTargets:
 
     def count(self, rows: int) -> None:
         """Note a batch, and warn if it is beyond an epoch's worth since the last sync."""
-        before, world = self.rows_since_sync, ranks.world_size(self.group)
+        before = self.rows_since_sync
         self.rows_since_sync += rows
-        if world > 1 and max(before * world, before + rows) >= len(self.values):
+        if not before:
+            self.world = ranks.world_size(self.group)
+        if self.world > 1 and max(before * self.world, before + rows) >= len(self.values):
             self._warn("an epoch's worth of rows has gone by")
 
     def check_saveable(self) -> None:

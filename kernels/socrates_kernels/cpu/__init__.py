@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,11 +11,13 @@ from torch import Tensor
 from socrates_kernels.interface import DTYPES, FIELDS, NONE, SAVED_PER_ROW, Field, LossSpec, OutOfRange, Tally
 
 # "baseline" is SSE2 on x86-64 and NEON on 64-bit Arm.
-INSTRUCTION_SETS: tuple[str, ...] = import_module(f"{__name__}._baseline").instruction_sets()
+_RUNNABLE = import_module(f"{__name__}._baseline").instruction_sets()
+INSTRUCTION_SETS: tuple[str, ...] = tuple(name for name in _RUNNABLE if find_spec(f"{__name__}._{name}"))
 
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _NO_TALLY = (None, 0, 0, False, 0.0)
-_CPU = torch.device("cpu")
+# At batch 128 the host is the whole cost, and copying a dtype and a device is cheaper than naming them.
+_FLOAT, _WORD = (torch.empty((), dtype=dtype, device="cpu") for dtype in (torch.float32, torch.int32))
 
 
 def _address(tensor: Tensor | None) -> int | None:
@@ -49,15 +52,14 @@ class CpuKernels:
         tally: Tally | None,
     ) -> tuple[Tensor, Tensor]:
         rows = labels.numel()
-        loss = torch.empty(rows if spec.reduction == NONE else (), dtype=torch.float32, device=_CPU)
-        saved = torch.empty(SAVED_PER_ROW * rows + 1, dtype=torch.int32, device=_CPU)
+        loss = _FLOAT.new_empty(rows) if spec.reduction == NONE else torch.empty_like(_FLOAT)
+        saved = _WORD.new_empty(SAVED_PER_ROW * rows + 1)
         in_range = self.native.loss_forward(
             *_describe(logits),
             labels.data_ptr(),
-            _address(index),
-            _address(weight),
-            _address(targets),
-            0 if targets is None else targets.numel(),
+            None if index is None else index.data_ptr(),
+            None if weight is None else weight.data_ptr(),
+            *((None, 0) if targets is None else (targets.data_ptr(), targets.numel())),
             loss.data_ptr(),
             saved.data_ptr(),
             *spec,

@@ -31,6 +31,8 @@ INLINE Bits widen(const void* from) {
 INLINE void narrow(void* to, Bits x) {
 #if defined(__AVX512F__)
   write(to, _mm512_cvtepi32_epi16(__m512i(x)));
+#elif defined(__AVX2__)
+  write(to, _mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
 #else
   write(to, __builtin_convertvector(x, Halves));
 #endif
@@ -40,10 +42,10 @@ INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE void store(float* to, Floats x) { write(to, x); }
 
 INLINE Floats load(const BFloat16* from) { return Floats(widen(from) << 16); }
-INLINE void store(BFloat16* to, Floats x) {
-  Bits bits = Bits(x), rounded = bits + 0x7fff + (bits >> 16 & 1);
-  narrow(to, (x == x ? rounded : Bits(splat(NOT_A_NUMBER))) >> 16);
-}
+// A NaN must have its low bits clear, or rounding may carry it away. Those that arithmetic makes have.
+INLINE Bits round_upper_half(Floats x) { return Bits(x) + 0x7fff + (Bits(x) >> 16 & 1); }
+INLINE Floats plain_nans(Floats x) { return x == x ? x : splat(NOT_A_NUMBER); }
+INLINE void store(BFloat16* to, Floats x) { narrow(to, round_upper_half(x) >> 16); }
 
 #ifdef __F16C__
 INLINE Floats load(const Float16* from) {
@@ -69,6 +71,28 @@ INLINE void store(Float16* to, Floats x) {
   narrow(to, half | (Bits(x) >> 16 & 0x8000));
 }
 #endif
+
+// 2 * LANES elements, for work that does not mind their order. Bfloat16 comes as the even and the odd ones,
+// which takes no shuffle.
+struct Pair {
+  Floats first, second;
+};
+
+template <class T>
+INLINE Pair load_pair(const T* from) {
+  return {load(from), load(from + LANES)};
+}
+template <class T>
+INLINE void store_pair(T* to, Pair x) {
+  store(to, x.first), store(to + LANES, x.second);
+}
+INLINE Pair load_pair(const BFloat16* from) {
+  Bits both = read<Bits>(from);
+  return {Floats(both << 16), Floats(both & 0xffff0000)};
+}
+INLINE void store_pair(BFloat16* to, Pair x) {
+  write(to, round_upper_half(x.first) >> 16 | (round_upper_half(x.second) & 0xffff0000));
+}
 
 // The first `count` lanes only, for where a whole vector would leave the tensor.
 template <class T>

@@ -115,19 +115,20 @@ void loss_backward(const Matrix<T>& logits, const float* saved, const float* ups
       Floats factor = splat(*upstream);
       for (int lane = 0; upstream_stride && lane < count; lane++) factor[lane] = upstream[(first + lane) * upstream_stride];
       factor *= saved[PLANES * rows];
-      const Floats peak = get(PEAK), scale = factor * get(SCALE);
+      auto scaled = [&](Plane plane) { return plain_nans(factor * get(plane)); };
+      const Floats peak = get(PEAK), scale = scaled(SCALE);
       const Ints label = Ints(get(LABEL)), rival = Ints(get(RIVAL));
       T at_label[LANES], at_idk[LANES], at_rival[LANES];
-      store(at_label, factor * get(LABEL_GRADIENT));
-      store(at_idk, factor * get(IDK_GRADIENT));
-      store(at_rival, factor * get(RIVAL_GRADIENT));
+      store(at_label, scaled(LABEL_GRADIENT));
+      store(at_idk, scaled(IDK_GRADIENT));
+      store(at_rival, scaled(RIVAL_GRADIENT));
 
       for (int lane = 0; lane < count; lane++) {
         T* out = gradient + (first + lane) * columns;
         const float row_peak = peak[lane], row_scale = scale[lane];
         if (row_scale == 0) std::fill_n(out, columns, T{});
         else sweep_row(reader, reader.row(first + lane), columns, out, gradient + end * columns,
-                       [&](Floats z, int64_t) { return row_scale * exp(z - row_peak); });
+                       [&](Floats z) { return row_scale * exp(z - row_peak); });
         if (uint32_t(rival[lane]) < columns) out[rival[lane]] = at_rival[lane];
         if (uint32_t(label[lane]) < columns) out[label[lane]] = at_label[lane];
         if (idk) out[columns - 1] = at_idk[lane];

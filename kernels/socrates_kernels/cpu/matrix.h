@@ -9,6 +9,17 @@
 #include <sys/mman.h>
 #endif
 
+// The hardware prefetcher stops at each 4 KB page, and rests while a block is worked on in cache.
+template <class T>
+INLINE void prefetch_ahead(const T* row, int64_t column) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(row) + column * sizeof(T) + 4096));
+}
+
+template <class T>
+INLINE void prefetch_pair(const T* row, int64_t column) {
+  for (int line = 0; line < 2 * LANES; line += 64 / sizeof(T)) prefetch_ahead(row, column + line);
+}
+
 template <class T>
 struct Matrix {
   const T* data;
@@ -39,6 +50,29 @@ class RowReader {
     return __builtin_expect(end - from >= LANES, 1) ? load(from) : load_last(from);
   }
 
+  // Each column of `count` rows as a vector, into room for a whole number of squares of LANES vectors.
+  INLINE void load_columns(int64_t first, int count, Floats* z) {
+    const int64_t width = matrix.columns, stride = matrix.row_stride;
+    const T* start = matrix.data + first * stride;
+    if (matrix.column_stride == 1 && count == LANES && end - (start + (LANES - 1) * stride) >= width + LANES) {
+      for (int64_t j = 0; j < width; j += LANES) {
+        Floats square[LANES];
+#pragma GCC unroll 16
+        for (int lane = 0; lane < LANES; lane++) square[lane] = load(start + lane * stride + j);
+        transpose(square);
+#pragma GCC unroll 16
+        for (int lane = 0; lane < LANES; lane++) z[j + lane] = square[lane];
+      }
+      for (int64_t j = 0; j < LANES * width; j += 64 / sizeof(T)) prefetch_ahead(start, j);
+      return;
+    }
+    for (int lane = 0; lane < LANES; lane++) {
+      const T* from = row(first + std::min(lane, count - 1));
+      for (int64_t j = 0; j < width; j += LANES) z[j + lane] = load_past(from + j);
+    }
+    for (int64_t j = 0; j < width; j += LANES) transpose(z + j);
+  }
+
  private:
   __attribute__((noinline, cold)) Floats load_last(const T* from) const { return load_some(from, end - from); }
 };
@@ -65,11 +99,6 @@ INLINE Labels load_labels(const int64_t* from, int count, int64_t classes, int64
     for (int lane = 0; lane < count; lane++) check(lane);
   }
   return {read<Ints>(label), out_of_range != 0};
-}
-
-// The hardware prefetcher stops at each 4 KB page, and rests while a block is worked on in cache.
-INLINE void prefetch_ahead(const void* now) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(now) + 4096));
 }
 
 // Faulting in a fresh output 4 KB at a time costs five times as much as filling it.

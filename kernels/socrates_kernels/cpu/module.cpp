@@ -151,6 +151,6 @@ PyMODINIT_FUNC INIT(MODULE)() {
       {},
   };
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "socrates_kernels.cpu", nullptr, 0, methods, {}, {}, {}, {}};
-  pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  pthread_atfork(nullptr, nullptr, [] { forked = true, new (&committing) std::mutex; });
   return PyModuleDef_Init(&definition);
 }

@@ -8,7 +8,7 @@ struct Probabilities {
   Floats peak, p_peak;
   Floats p_y, not_y, log_p_y, q_y, not_q_y;
   Floats p_u, not_u, log_p_u;
-  Floats p_k, not_k, alpha;
+  Floats p_k, not_k, alpha, y_over_u;  // y_over_u is ln(p_y / p_u)
   Ints k_is_real;
 };
 
@@ -30,6 +30,7 @@ INLINE Probabilities probabilities(const Scan& s, Floats z_u) {
   p.not_q_y = y_leads ? excess * q_top : 1.0f - p.q_y;
 
   p.p_u = e_u * p.p_peak;
+  p.y_over_u = s.label_logit - z_u;
   p.not_u = (1.0f + excess) * p_top;
   p.log_p_u = (z_u - p.peak) - log_sum;
 
@@ -72,9 +73,9 @@ INLINE Terms sat(const Probabilities& p, Floats t, Floats not_t) {
 }
 
 INLINE Terms gamblers(const Probabilities& p, float reward) {
-  Floats log_hedge = p.log_p_u - std::log(reward), odds = exp(-abs(p.log_p_y - log_hedge));
+  Floats log_hedge = p.log_p_u - std::log(reward), lead = p.y_over_u + std::log(reward), odds = exp(-abs(lead));
   Floats larger = 1.0f / (1.0f + odds), smaller = odds * larger;
-  Ints y_leads = p.log_p_y >= log_hedge;
+  Ints y_leads = lead >= 0.0f;
   Floats loss = 0.0f - max(p.log_p_y, log_hedge) - log1p(odds);
   return {loss, ZERO, -(y_leads ? larger : smaller), -(y_leads ? smaller : larger), ZERO};
 }

@@ -45,7 +45,7 @@ struct Sums {
   Floats plain = ZERO, squares = ZERO;
 
   INLINE void add(Floats z, Floats second, float scale) {
-    Floats below = min(ZERO, z - second), e = exp(METRICS ? below * scale : below);
+    Floats e = exp(min(ZERO, z - second), METRICS ? scale : 1);
     plain += e;
     if constexpr (METRICS) squares += e * e;
   }
@@ -55,7 +55,7 @@ struct Sums {
 template <class T, bool METRICS>
 class Scanner {
   static constexpr int NARROW = 128;        // up to here a lane takes a row; beyond, a vector takes a row
-  static constexpr int BLOCK = 64 * LANES;  // stays in the first-level cache, and keeps float32 sums short
+  static constexpr int BLOCK = 2048;        // stays in the first-level cache, and keeps float32 sums short
   RowReader<T> reader;
   int64_t columns;
   ScanSpec spec;
@@ -76,14 +76,7 @@ class Scanner {
   INLINE void scan_narrow(int64_t first, int count, Scan& s) {
     const int width = int(columns), classes = int(spec.classes);
     Floats z[NARROW];
-    for (int lane = 0; lane < LANES; lane++) {
-      const T* row = reader.row(first + std::min(lane, count - 1));
-      for (int j = 0; j < width; j += LANES) {
-        prefetch_ahead(row + j);
-        z[j + lane] = reader.load_past(row + j);
-      }
-    }
-    for (int j = 0; j < width; j += LANES) transpose(z + j);
+    reader.load_columns(first, count, z);
 
     TopTwo two;
     Ints column{};
@@ -101,7 +94,7 @@ class Scanner {
       s.rest += sums.plain, s.squares += sums.squares;
     }
 
-    if (!METRICS && !spec.locate_rival) return;
+    if (!spec.locate_rival && !(METRICS && any(s.label_logit == s.second))) return;
     Floats rival_logit = (s.label >= 0) & (s.label_logit == s.top) ? s.second : s.top;
     s.rival = splat_int(-1);
     for (int j = classes - 1; j >= 0; j--) {
@@ -110,13 +103,19 @@ class Scanner {
     }
   }
 
-  // Call visit(vector, its first column) over a block, with -inf beyond the block's end.
-  template <class Visit>
-  INLINE void for_each_vector(const T* block, int length, Visit visit) const {
-    int j = 0;
-#pragma GCC unroll 4
-    for (; j + LANES <= length; j += LANES) visit(load(block + j), j);
-    if (j < length) visit(LANE_NUMBERS < length - j ? reader.load_past(block + j) : splat(-INF), j);
+  // Visit a block, with -inf beyond its end.
+  template <bool PREFETCH, class Visit>
+  INLINE void for_each_pair(const T* block, int length, Visit visit) const {
+    int64_t j = 0;
+#pragma GCC unroll 2
+    for (; j + 2 * LANES <= length; j += 2 * LANES) {
+      if constexpr (PREFETCH) prefetch_pair(block, j);
+      visit(load_pair(block + j));
+    }
+    auto partial = [&](int64_t at) {
+      return at < length ? (LANE_NUMBERS < int(length - at) ? reader.load_past(block + at) : splat(-INF)) : splat(-INF);
+    };
+    if (j < length) visit(Pair{partial(j), partial(j + LANES)});
   }
 
   int find(const T* block, int length, float value, int skip) const {
@@ -142,10 +141,8 @@ class Scanner {
       const T* block = row + start;
       const int length = int(std::min<int64_t>(BLOCK, spec.classes - start));
       TopTwo two, other, before = all;
-      for_each_vector(block, length, [&](Floats z, int) {
-        two.add(z);
-        std::swap(two, other);  // Two chains of maxima hide each other's latency.
-      });
+      // Two chains of maxima hide each other's latency.
+      for_each_pair<false>(block, length, [&](Pair z) { two.add(z.first), other.add(z.second); });
       two.merge(other);
       two.merge_lanes();
       all.merge(two);
@@ -158,9 +155,8 @@ class Scanner {
         squares = (squares - 1) * shrink * shrink + old_top * old_top;
       }
       Sums<METRICS> sums;
-      for_each_vector(block, length, [&](Floats z, int j) {
-        prefetch_ahead(block + j);
-        sums.add(z, second, scale);
+      for_each_pair<true>(block, length, [&](Pair z) {
+        sums.add(z.first, second, scale), sums.add(z.second, second, scale);
       });
       plain += sum_lanes(sums.plain);
       if constexpr (METRICS) squares += sum_lanes(sums.squares);

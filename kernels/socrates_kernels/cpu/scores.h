@@ -1,5 +1,7 @@
 // The per-row rule of the metrics, and the bins that it fills.
 #pragma once
+#include <mutex>
+
 #include "interface.h"
 #include "scan.h"
 #include "threads.h"
@@ -33,14 +35,19 @@ struct Scores {
   }
 };
 
+// Python threads may share a meter, and the kernels run without the interpreter lock.
+inline std::mutex committing;
+
 // One thread's part of a tally. Nothing reaches the tally until every row has proved sound.
 class alignas(64) Bins {
-  static constexpr int PADDING = 8;  // keeps two threads' bins off one cache line
+  typedef double Doubles __attribute__((vector_size(16)));
+  static constexpr int PADDING = 4;  // keeps two threads' bins off one cache line
   Tally tally;
   bool idk;
-  std::vector<double> totals;
-  std::vector<int64_t> counts;
-  std::vector<int32_t> ranking_slots;  // cheaper than a private copy of the ranking bins, for a batch
+  int copies;
+  double totals[3] = {};
+  std::vector<Doubles> cells;       // rows and their confidence, by (convention, correct, bin, copy)
+  std::vector<Ints> ranking_slots;  // cheaper than a private copy of the ranking bins, for a batch
 
   INLINE void add_confidence(int convention, Floats confidence, Ints correct, Ints counted) {
     const int bins = int(tally.bins);
@@ -48,12 +55,14 @@ class alignas(64) Bins {
     Floats limit = __builtin_convertvector(edge, Floats) / float(bins) * float(1 + tally.slack);
     Ints bin = confidence > limit ? edge : edge - 1;
     bin = bin < 0 ? Ints{} : bin < bins ? bin : splat_int(bins - 1);
-    Ints slot = bin + (correct & bins);
-    for (int lane = 0; lane < LANES; lane++) {
-      if (!counted[lane]) continue;
-      totals[3 + convention * bins + bin[lane]] += confidence[lane];
-      counts[2 * convention * bins + slot[lane]]++;
-    }
+    int32_t slots[LANES];
+    Doubles rows[LANES];
+    write(slots, bin + (correct & bins));
+    confidence = counted ? confidence : ZERO;
+    for (int lane = 0; lane < LANES; lane++) rows[lane] = Doubles{double(-counted[lane]), confidence[lane]};
+    // Most rows share the last bin. With a copy for each lane, one addition need not wait for the one before.
+    Doubles* own = &cells[2 * convention * bins * copies];
+    for (int lane = 0; lane < LANES; lane++) own[slots[lane] * copies + (lane & (copies - 1))] += rows[lane];
   }
 
   INLINE void add_total(int which, Floats values, Ints counted) {
@@ -64,18 +73,18 @@ class alignas(64) Bins {
   }
 
   INLINE void add_key(int score, Floats key, Ints correct, Ints counted) {
-    const double resolution = double(tally.resolution);
-    for (int lane = 0; lane < LANES; lane++) {
-      if (!counted[lane]) continue;
-      double place = (key[lane] - KEY_LOW) * resolution / (KEY_HIGH - KEY_LOW);
-      int bin = place > 0 ? int(std::min(place, resolution - 1)) : 0;
-      ranking_slots.push_back(int32_t((2 * score - correct[lane]) * tally.resolution + bin));
-    }
+    const int resolution = int(tally.resolution);
+    float keys[LANES];
+    int32_t places[LANES];
+    write(keys, min(splat(KEY_HIGH), max(key, splat(KEY_LOW))));
+    for (int lane = 0; lane < LANES; lane++)
+      places[lane] = std::min(int((keys[lane] - KEY_LOW) * resolution / (KEY_HIGH - KEY_LOW)), resolution - 1);
+    ranking_slots.push_back(counted ? (2 * score - correct) * resolution + read<Ints>(places) : splat_int(-1));
   }
 
  public:
   Bins(const Tally& t, bool has_idk)
-      : tally(t), idk(has_idk), totals(t.words ? 3 + 2 * t.bins + PADDING : 0), counts(t.words ? 4 * t.bins + PADDING : 0) {}
+      : tally(t), idk(has_idk), copies(t.bins <= 32 ? 4 : 1), cells(t.words ? 4 * t.bins * copies + PADDING : 0) {}
 
   INLINE void add(const Scores& scores, Ints counted) {
     if (tally.bins) add_confidence(0, scores.confidence, scores.correct, counted);
@@ -97,10 +106,21 @@ class alignas(64) Bins {
 
   void commit() const {
     if (!tally.words) return;
-    for (int64_t i = 0; i < 3 + 2 * tally.bins; i++) tally.totals()[i] += totals[i];
-    for (int64_t i = 0; i < 4 * tally.bins; i++) tally.counts()[i] += counts[i];
+    std::lock_guard guard(committing);
+    for (int i = 0; i < 3; i++) tally.totals()[i] += totals[i];
+    const Doubles* cell = cells.data();
+    for (int part = 0; part < 4; part++) {
+      for (int64_t bin = 0; bin < tally.bins; bin++) {
+        Doubles sum{};
+        for (int copy = 0; copy < copies; copy++) sum += *cell++;
+        tally.counts()[part * tally.bins + bin] += int64_t(sum[0]);
+        tally.totals()[3 + part / 2 * tally.bins + bin] += sum[1];
+      }
+    }
     int64_t* ranking = tally.ranking();
-    for (int32_t slot : ranking_slots) ranking[slot]++;
+    for (const Ints& slots : ranking_slots)
+      for (int lane = 0; lane < LANES; lane++)
+        if (slots[lane] >= 0) ranking[slots[lane]]++;
   }
 };
 

@@ -85,26 +85,21 @@ INLINE bool any(Ints mask) {
 #endif
 }
 
-template <int HALF, int... LANE>
-INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
-  return shuffle<(HALF * LANES / 2 + LANE / 2 + LANE % 2 * LANES)...>(a, b);
+// Cut a and b into runs of RUN lanes, and alternate their even runs, or their odd ones.
+template <int RUN, int ODD, int... LANE>
+INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
+  return shuffle<((LANE & RUN ? LANE - RUN + LANES : LANE) + ODD * RUN)...>(a, b);
 }
 
-// Transpose LANES vectors in place. log2(LANES) perfect shuffles do it.
+// Transpose LANES vectors in place, by swapping ever smaller blocks across the diagonal.
+template <int RUN = LANES / 2>
 INLINE void transpose(Floats* square) {
-  Floats now[LANES], next[LANES];
 #pragma GCC unroll 16
-  for (int i = 0; i < LANES; i++) now[i] = square[i];
-#pragma GCC unroll 4
-  for (int round = 1; round < LANES; round *= 2) {
-#pragma GCC unroll 8
-    for (int i = 0; i < LANES / 2; i++) {
-      next[2 * i] = interleave<0>(now[i], now[i + LANES / 2], Lanes{});
-      next[2 * i + 1] = interleave<1>(now[i], now[i + LANES / 2], Lanes{});
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < LANES; i++) now[i] = next[i];
+  for (int i = 0; i < LANES; i++) {
+    if (i & RUN) continue;
+    Floats a = square[i], b = square[i + RUN];
+    square[i] = alternate<RUN, 0>(a, b, Lanes{});
+    square[i + RUN] = alternate<RUN, 1>(a, b, Lanes{});
   }
-#pragma GCC unroll 16
-  for (int i = 0; i < LANES; i++) square[i] = now[i];
+  if constexpr (RUN > 1) transpose<RUN / 2>(square);
 }

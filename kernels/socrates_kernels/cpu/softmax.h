@@ -20,7 +20,7 @@ void for_each_softmax(const Matrix<T>& logits, float scale, bool locate, T* out,
       Scan s = scanner.scan(first, count, splat_int(-1));
       Floats p_top = abs(s.top) < INF ? 1.0f / (1.0f + s.rest * exp((s.second - s.top) * scale)) : splat(NOT_A_NUMBER);
       for (int lane = 0; lane < count; lane++) {
-        auto softmax = [top = s.top[lane], p = p_top[lane], scale](Floats z) { return p * exp((z - top) * scale); };
+        auto softmax = [top = s.top[lane], p = p_top[lane], scale](Floats z) { return p * exp(z - top, scale); };
         finish(reader, reader.row(first + lane), first + lane, std::max(s.rival[lane], 0), softmax, out + end * columns);
       }
     }
@@ -30,8 +30,7 @@ void for_each_softmax(const Matrix<T>& logits, float scale, bool locate, T* out,
 template <class T>
 void softmax_forward(const Matrix<T>& logits, double temperature, T* out, int threads) {
   auto finish = [&](const RowReader<T>& reader, const T* row, int64_t number, int, auto softmax, const T* limit) {
-    sweep_row(reader, row, logits.columns, out + number * logits.columns, limit,
-              [&](Floats z, int64_t) { return softmax(z); });
+    sweep_row(reader, row, logits.columns, out + number * logits.columns, limit, softmax);
   };
   for_each_softmax(logits, float(1 / temperature), false, out, threads, finish);
 }

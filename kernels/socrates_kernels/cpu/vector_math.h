@@ -2,18 +2,16 @@
 #pragma once
 #include "simd.h"
 
-constexpr float LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
-
-// For x <= 88. exp(0) is exactly 1.
-INLINE Floats exp(Floats x) {
+// exp(x * scale), for a product up to 88. exp(0) is exactly 1.
+INLINE Floats exp(Floats x, float scale = 1) {
   // Adding 1.5 * 2^23 rounds to an integer n. With 127 more, the low bits are the exponent field of 2^n,
   // which is that of 0.0 at the lower limit.
   constexpr float ROUND = 12582912.0f + 127;
-  x = max(splat(-88.0f), x);
-  Floats rounded = x * 1.44269504f + ROUND, n = rounded - ROUND;
-  Floats r = x - n * LN2_HIGH - n * LN2_LOW;
-  // A minimax fit of the relative error on |r| <= ln(2) / 2.
-  Floats series = 1.0f + r * (0.999999707f + r * (0.499991493f + r * (0.166676365f + r * (0.0418979651f + r * 0.00829030823f))));
+  const float to_base_2 = scale * 1.44269504f;
+  x = max(splat(-127 / to_base_2), x);
+  Floats rounded = x * to_base_2 + ROUND, r = x * to_base_2 - (rounded - ROUND);
+  // A minimax fit of the relative error of 2^r on |r| <= 1/2.
+  Floats series = 1.0f + r * (0.693146978f + r * (0.240222421f + r * (0.0555073374f + r * (0.00967151264f + r * 0.00132647291f))));
   return series * Floats(Bits(rounded) << 23);
 }
 
@@ -26,6 +24,7 @@ INLINE Floats one_minus_exp(Floats x) {
 
 // For x >= 0.
 INLINE Floats log(Floats x) {
+  constexpr float LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
   constexpr uint32_t SQRT_HALF = 0x3f3504f3;
   Ints exponent = Ints(Bits(x) - SQRT_HALF) >> 23;
   Floats mantissa = Floats(Bits(x) - (Bits(exponent) << 23)), n = __builtin_convertvector(exponent, Floats);

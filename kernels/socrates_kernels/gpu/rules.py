@@ -34,6 +34,7 @@ class Probabilities(NamedTuple):
     not_q_y: tl.tensor
     alpha: tl.tensor
     k_is_real: tl.tensor
+    y_over_u: tl.tensor  # ln(p_y / p_u)
 
 
 class Terms(NamedTuple):
@@ -64,7 +65,7 @@ def probabilities(s: Scan, z_y: tl.tensor, z_u: tl.tensor) -> Probabilities:
     k_is_real = (z_k >= z_u) & (z_k > -INF)
     alpha = tl.where(k_is_real, p_k * one_minus_exp(z_u - z_k), 0.0)
     not_q_y = tl.where(y_leads, excess * q_top, 1 - q_y)
-    return Probabilities(peak, p_peak, y, u, k, q_y, not_q_y, alpha, k_is_real)
+    return Probabilities(peak, p_peak, y, u, k, q_y, not_q_y, alpha, k_is_real, z_y - z_u)
 
 
 @triton.jit
@@ -97,8 +98,8 @@ def sat(p: Probabilities, t: tl.tensor, not_t: tl.tensor) -> Terms:
 
 @triton.jit
 def gamblers(p: Probabilities, log_reward: tl.tensor) -> Terms:
-    log_hedge = p.u.log - log_reward
-    odds, y_leads = exp(-tl.abs(p.y.log - log_hedge)), p.y.log >= log_hedge
+    log_hedge, lead = p.u.log - log_reward, p.y_over_u + log_reward
+    odds, y_leads = exp(-tl.abs(lead)), lead >= 0
     larger = 1 / (1 + odds)
     smaller = odds * larger
     loss = 0 - tl.maximum(p.y.log, log_hedge) - log1p(odds)
