@@ -22,7 +22,7 @@ def as_tensor(values: Array, name: str) -> Tensor:
         raise ValueError(f"{name} must be numbers, not {array.dtype}")
     # torch takes no long double, no foreign byte order, no negative stride and nothing read-only.
     dtype = np.dtype(np.float64) if array.dtype.char == "g" else array.dtype.newbyteorder("=")
-    return torch.from_numpy(np.require(array, dtype, "CAW"))
+    return torch.from_numpy(np.require(array, dtype, ["C", "A", "W"]))
 
 
 def check_options(idk: bool, kind: Kind) -> None:

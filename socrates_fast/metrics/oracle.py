@@ -10,6 +10,10 @@ from socrates_fast.reference import row_scores
 from socrates_kernels.interface import KEY_RANGE, LAST_ROW, Field, Tally
 
 _CHUNK = 1 << 20  # Elements at a time: the oracle makes several float64 copies of what it is given.
+_KEYS = ("confidence_key", "gap_key", "idk_key")
+# Adding this rounds a float64 key to a multiple of 2^-36. Scores that differ only in how their sums were
+# rounded then tie, as the vote counts (7, 2, 1) and (7, 3, 0) of a forest must.
+_KEY_GRID = 1.5 * 2.0**16
 
 
 def bin_of(confidence: Tensor, bins: int, slack: float = 0.0) -> Tensor:
@@ -51,6 +55,8 @@ def add_rows(
         z, y, counts = outputs.to(device).double(), y.to(device), counts.to(device)
         rows = row_scores(z, y, idk=idk, temperature=temperature)
         fields = {name: x.to(dtype) if x.is_floating_point() else x for name, x in rows._asdict().items()}
+        if dtype == torch.float64:
+            fields |= {name: (fields[name] + _KEY_GRID) - _KEY_GRID for name in _KEYS}
         kept.append([fields[name] for name in keep])
 
         if tally.bins:
@@ -62,7 +68,7 @@ def add_rows(
             rival = row_scores(z, y, idk=False, temperature=temperature)
             _add_confidence(tally, 1, rival.confidence, rival.correct, counts, dtype)
         if tally.resolution:
-            for score, name in enumerate(("confidence_key", "gap_key", "idk_key")[: 2 + idk]):
+            for score, name in enumerate(_KEYS[: 2 + idk]):
                 _add_key(tally, score, fields[name], rows.correct, counts)
     columns = zip(*kept, strict=True)
     return {name: torch.cat(parts).to(logits.device) for name, parts in zip(keep, columns, strict=True)}

@@ -1,6 +1,7 @@
 """Every figure of an evaluation, as an object, as JSON and as a table."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -43,24 +44,26 @@ class Report:
     def from_tally(cls, tally: Tally, curves: dict[str, RiskCoverage], scanner: Scanner) -> Self:
         calibration = Calibration.from_tally(tally)
         nll, brier, mean_idk = (tally.totals[:3] / int(calibration.count.sum())).tolist()
-        with_idk = (mean_idk, Calibration.from_tally(tally, 1)) if scanner.idk else (None, None)
-        return cls(calibration, curves, nll, brier, *with_idk, scanner.kind, float(scanner.temperature))
+        mean_idk, with_idk = (mean_idk, Calibration.from_tally(tally, 1)) if scanner.idk else (None, None)
+        return cls(
+            calibration, curves, nll, brier, mean_idk, with_idk, scanner.kind, float(scanner.temperature)
+        )
 
     @classmethod
     def from_scores(
         cls, confidence: Array, correct: Array, *, bins: int = 15, bootstrap: int = 0, seed: int = 0
-    ) -> Self:
+    ) -> "Report":
         """From each row's confidence, and whether its prediction is right."""
         check_count("bootstrap", bootstrap, 0, MAX_BOOTSTRAP)
         values, outcomes = (tensor.cpu() for tensor in as_scored(confidence, correct, "confidence"))
 
-        def of(rows: Any) -> Self:
+        def of(rows: slice | np.ndarray) -> Report:
             calibration = Calibration.from_scores(values[rows], outcomes[rows], bins)
             return cls(calibration, {"confidence": RiskCoverage.from_scores(values[rows], outcomes[rows])})
 
         return of(slice(None)).with_intervals(of, bootstrap, seed)
 
-    def with_intervals(self, report_of: Any, resamples: int, seed: int) -> Self:
+    def with_intervals(self, report_of: Callable[[np.ndarray], "Report"], resamples: int, seed: int) -> Self:
         """Add percentile intervals, given the function from row numbers to the report of those rows."""
         if not resamples:
             return self

@@ -37,6 +37,11 @@ class Case:
     def shape(self) -> str:
         return "{}x{}".format(*self.logits.shape)
 
+    def on(self, device: str) -> Tensor:
+        """The logits with their strides, their alignment and whatever lies between their rows."""
+        memory = self.logits.new_empty(0).set_(self.logits.untyped_storage()).to(device)
+        return memory.as_strided(self.logits.shape, self.logits.stride(), self.logits.storage_offset())
+
     def groups(self) -> dict[str, slice]:
         return {kind: slice(first, None, len(self.kinds)) for first, kind in enumerate(self.kinds)}
 

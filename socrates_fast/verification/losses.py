@@ -75,7 +75,7 @@ def check_loss(
     for engine in engines:
         with engine.selected():
             fused = partial(loss.fused, backend=engine.backend)
-            got = run(fused, case.logits.to(engine.device), before.to(engine.device, copy=True), scale)
+            got = run(fused, case.on(engine.device), before.to(engine.device, copy=True), scale)
         yield from _compare(case, engine, name, "loss", got[0], value)
         yield from _compare(case, engine, name, "gradient", got[1], scale * gradient)
         if loss.has_targets:
@@ -102,7 +102,7 @@ def check_softmax(case: Case, engines: Sequence[Engine], temperature: float = 1.
     expected = run(reference.softmax, case.logits.double())
     for engine in engines:
         with engine.selected():
-            got = run(partial(losses.softmax, backend=engine.backend), case.logits.to(engine.device))
+            got = run(partial(losses.softmax, backend=engine.backend), case.on(engine.device))
         for quantity, actual, wanted in zip(("output", "gradient"), got, expected, strict=True):
             yield from _compare(case, engine, "softmax", quantity, actual, wanted)
 

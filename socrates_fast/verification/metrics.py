@@ -40,7 +40,8 @@ def check_metrics(
     expected = reports(logits[clear].double(), "reference")
     for engine in engines:
         with engine.selected():
-            scores = metrics.scores(logits.to(engine.device), backend=engine.backend, **settings)
+            given = case.on(engine.device) if sound.all() else logits.to(engine.device)
+            scores = metrics.scores(given, backend=engine.backend, **settings)
             got = reports(logits[clear].to(engine.device), engine.backend)
         own = torch.stack([scores.key(name) for name in score_names(idk)]).double()
         errors = [

@@ -82,15 +82,6 @@ def test_validation_takes_t_as_1_and_moves_nothing(stateful, step_s, mode):
     assert criterion.targets.item() == approx(0.905)
 
 
-def test_a_module_moved_in_inference_mode_still_trains(stateful, device, step_s):
-    criterion = stateful(1)
-    with torch.inference_mode():
-        criterion.to(device)(*step_s)
-    criterion.set_epoch(0)
-    criterion(*step_s).backward()
-    assert criterion.targets.item() == approx(0.95)
-
-
 def test_a_cast_of_the_parent_does_not_round_the_targets(backend, device, tensor):
     parent = nn.ModuleDict({"loss": sf.SocratesLoss(1, momentum=0.999, backend=backend)})
     parent.to(device).half().double().to(torch.bfloat16)

@@ -206,7 +206,7 @@ def test_bootstrap_follows_its_seed_and_leaves_the_figures_alone():
 
 
 def test_bootstrap_bins_a_probability_on_an_edge_as_the_report_does():
-    """Each bin holds one confidence that is too low and one too high, so a row in the wrong bin would show."""
+    """Each bin holds one confidence that is too low and one too high, so a misplaced row would show."""
     top = np.repeat(np.arange(55, 96, 5) / 100, 1000)
     probs = np.column_stack([top, np.tile((1 - top)[:, None] / 3, 3)]).astype(np.float16)
     labels = (
@@ -214,3 +214,13 @@ def test_bootstrap_bins_a_probability_on_an_edge_as_the_report_does():
     ).astype(int)
     report = sf.evaluate(probs, labels, idk=False, kind="probs", bins=10, bootstrap=50)
     assert report.intervals["ece"][0] < report.ece < report.intervals["ece"][1]
+
+
+@pytest.mark.parametrize("score", ["confidence", "gap"])
+def test_equal_shares_of_votes_tie_in_float64(score):
+    random = np.random.default_rng(0)
+    votes, labels = random.multinomial(20, [0.5, 0.2, 0.1, 0.1, 0.1], 2000), random.integers(2, size=2000)
+    second, first = np.sort(votes)[:, -2:].T
+    whole = sf.RiskCoverage.from_scores(first - second * (score == "gap"), votes.argmax(1) == labels)
+    curve = sf.risk_coverage(votes / 20, labels, idk=False, kind="probs", score=score)
+    assert (curve.coverage.tolist(), curve.aurc) == (whole.coverage.tolist(), whole.aurc)
