@@ -21,6 +21,7 @@ class Case(NamedTuple):
         return self._replace(rows=3, columns=min(self.columns, 1001))
 
 
+HOST_BOUND = 1 << 20  # Below this many logits, a GPU waits for its host.
 _SMALL = [(128, 11), (128, 101)]
 CPU = [
     *(Case("loss", *shape) for shape in [*_SMALL, (65536, 11), (1024, 1001), (16384, 1001), (2048, 32001)]),

@@ -14,12 +14,11 @@ from pathlib import Path
 import torch
 
 from bench import cases, checks, contenders
-from bench.cases import Case
+from bench.cases import HOST_BOUND, Case
 from bench.timing import interleave, replayed, synchronised
 from socrates_fast.backends import Backend
 
 _PACKAGES = ("torch", "triton", "numpy", "torchmetrics", "liger_kernel")
-_HOST_BOUND = 1 << 20  # elements
 
 
 def machine(device: str) -> dict:
@@ -55,7 +54,7 @@ def measure(case: Case, device: str, backend: Backend, rounds: int, skip: list[s
 
     if case.job == "loss" and device == "cpu":
         calls["bfloat16"] = contenders.losses(logits.bfloat16(), labels, backend)["fused"]
-    if case.job == "loss" and device == "cuda" and logits.numel() < _HOST_BOUND:
+    if case.job == "loss" and device == "cuda" and logits.numel() < HOST_BOUND:
         graphs = {f"{name}_graph": replayed(calls[name]) for name in ("fused", "eager", "cross_entropy")}
         calls = {name: synchronised(call) for name, call in calls.items()} | graphs
     return result | {"seconds": interleave(calls, rounds)}

@@ -3,7 +3,7 @@
 import os
 import warnings
 from importlib.util import find_spec
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 import torch
 from torch import Tensor
@@ -78,3 +78,8 @@ def kernels(backend: str) -> Kernels:
 
         _loaded[backend] = GpuKernels()
     return _loaded[backend]
+
+
+def cpu_kernels_for(tensor: Tensor) -> "CpuKernels | None":
+    """The C++ kernels if they can read `tensor`, for the one step that only they offer."""
+    return None if obstacle_to("cpu", tensor) else cast("CpuKernels", _loaded["cpu"])

@@ -18,6 +18,18 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--on-gpu", action="store_true", help="only the tests that a GPU makes a difference to")
+
+
+def pytest_collection_modifyitems(config, items):
+    def uses_gpu(item):
+        return item.get_closest_marker("gpu") or "triton" in item.name or item.path.name == "test_launches.py"
+
+    if config.getoption("--on-gpu"):
+        items[:] = [item for item in items if uses_gpu(item) and item.path.name != "test_compiled_code.py"]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from socrates_fast.backends import Backend
+from socrates_fast.backends import Backend, cpu_kernels_for
 from socrates_fast.metrics.inputs import Array, Kind, as_scored, check_count
 from socrates_fast.metrics.scan import Scanner
 from socrates_fast.metrics.scores import KEY_FIELDS, Score, check_score, score_names
@@ -143,32 +143,13 @@ def risk_coverage(
 
 def _points(key: Tensor, correct: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     key = key.to(torch.promote_types(key.dtype, torch.float32))
-    if key.is_cpu and key.dtype == torch.float32:
-        keys, errors = _sort_packed(key.numpy(), correct.numpy())
-    else:
-        ranked, order = key.sort(descending=True)
-        keys, errors = ranked.cpu().numpy(), (~correct)[order].cumsum(0).cpu().numpy()
-    ends_a_tie = np.ones(len(keys), dtype=bool)
-    np.not_equal(keys[:-1], keys[1:], out=ends_a_tie[:-1])
-    last = np.flatnonzero(ends_a_tie)
-    return keys[last], last + 1, errors[last]
-
-
-def _sort_packed(key: np.ndarray, correct: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The keys, highest first, and the running count of errors.
-
-    NumPy sorts plain 64-bit values over ten times faster than anything sorts with indices. A float32 widened
-    to float64 has spare low bits, and the outcome rides in the last.
-    """
-    packed = np.subtract(2.0**-300, key, dtype=np.float64)  # A zero with a low bit set might be flushed.
-    np.clip(packed, -(2.0**200), 2.0**200, out=packed)  # An infinity with a low bit set would be a NaN.
-    bits = packed.view(np.int64)
-    bits |= ~correct
-    packed.sort()
-    with np.errstate(over="ignore"):
-        keys = np.negative(packed, dtype=np.float32, casting="same_kind")
-    bits &= 1
-    return keys, np.cumsum(bits, out=bits)
+    if key.dtype == torch.float32 and (native := cpu_kernels_for(key)):
+        return native.curve_points(key, correct)
+    ranked, order = key.sort(descending=True)
+    keys, ties = ranked.unique_consecutive(return_counts=True)
+    accepted = ties.cumsum(0)
+    errors = (~correct)[order].cumsum(0)[accepted - 1]
+    return keys.cpu().numpy(), accepted.cpu().numpy(), errors.cpu().numpy()
 
 
 def _steps(cumulative: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Run every kernel on small, awkward shapes, for a sanitizer to watch.
 
-    python tests/kernels/exercise.py cuda
+    python tests/kernels/exercise.py cpu|cuda|interpreter
 
 Each tensor ends where its allocation ends, so that a read or a write past it is caught.
 """
@@ -16,22 +16,25 @@ from socrates_fast import backends
 SHAPES = [(1, 2), (17, 11), (130, 31), (33, 101), (130, 129), (19, 1001), (5, 4099), (2, 32001)]
 
 
-def exercise(device, dtypes):
-    for (rows, columns), dtype, transposed in itertools.product(SHAPES, dtypes, (False, True)):
+def exercise(device, dtypes, backend, shapes=SHAPES):
+    for (rows, columns), dtype, transposed in itertools.product(shapes, dtypes, (False, True)):
         if transposed and device == "cuda" and columns not in (11, 1001):
             continue  # Each would compile kernels of its own.
         logits = torch.randn(rows, columns, device=device).to(dtype)
         logits = (logits.T.contiguous().T if transposed else logits).requires_grad_()
         labels, index = torch.randint(columns - 1, (rows,), device=device), torch.arange(rows, device=device)
         weight, meter = torch.rand(columns - 1, device=device), sf.Meter(idk=True)
-        criterion = sf.SocratesLoss(rows, variant="authors", weight=weight, reduction="none")
+        criterion = sf.SocratesLoss(rows, variant="authors", weight=weight, reduction="none", backend=backend)
         criterion(logits, labels, index // 2, meter=meter).sum().backward()
-        sf.softmax(logits).backward(logits.detach())
-        sf.evaluate(logits, labels, idk=True, bootstrap=1)
+        sf.softmax(logits, backend=backend).backward(logits.detach())
+        sf.evaluate(logits, labels, idk=True, bootstrap=1, backend=backend)
 
         logits.detach()[-1] = torch.nan
         labels[0], index[-1] = 2**40, -(2**40)
-        for bad in (lambda: criterion(logits, labels, index), lambda: sf.evaluate(logits, labels, idk=True)):  # noqa: B023
+        for bad in (
+            lambda: criterion(logits, labels, index),
+            lambda: sf.evaluate(logits, labels, idk=True, backend=backend),
+        ):  # noqa: B023
             try:
                 refused = bad().isnan().any()
             except ValueError:
@@ -41,11 +44,13 @@ def exercise(device, dtypes):
 
 if __name__ == "__main__":
     if sys.argv[1] == "cuda":
-        exercise("cuda", [torch.bfloat16])
+        exercise("cuda", [torch.bfloat16], "triton")
+    elif sys.argv[1] == "interpreter":
+        exercise("cpu", [torch.bfloat16], "triton", SHAPES[:1])
     else:
         from socrates_kernels.cpu import INSTRUCTION_SETS, CpuKernels
 
         for name in INSTRUCTION_SETS:
             backends._loaded["cpu"] = CpuKernels(name)
-            exercise("cpu", [torch.float32, torch.float16, torch.bfloat16])
+            exercise("cpu", [torch.float32, torch.float16, torch.bfloat16], "cpu")
     print("every kernel ran")

@@ -5,6 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -111,3 +112,16 @@ class CpuKernels:
             *(_address(fields.get(name)) for name in FIELDS),
         )
         return fields
+
+    def curve_points(self, key: Tensor, correct: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each distinct float32 key, highest first, with the rows at or above it and the errors among them."""
+        key, correct, rows = key.contiguous(), correct.contiguous(), len(key)
+        packed, keys, accepted = (
+            np.empty(rows, np.int64),
+            np.empty(rows, np.float32),
+            np.empty(rows, np.int64),
+        )
+        self.native.pack(key.data_ptr(), correct.data_ptr(), rows, packed.ctypes.data)
+        packed.view(np.float64).sort()
+        points = self.native.unpack(packed.ctypes.data, rows, keys.ctypes.data, accepted.ctypes.data)
+        return keys[:points], accepted[:points], packed[:points]

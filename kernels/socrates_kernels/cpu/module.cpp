@@ -3,6 +3,7 @@
 #include <Python.h>
 #include <pthread.h>
 
+#include "curve.h"
 #include "loss.h"
 #include "softmax.h"
 
@@ -106,7 +107,7 @@ struct ScoreRows {
   }
 };
 
-// Every kernel's arguments begin with the dtype, the thread count and the logits.
+// These kernels' arguments begin with the dtype, the thread count and the logits.
 template <class Entry>
 PyObject* dispatch(PyObject*, PyObject* const* items, Py_ssize_t count) {
   Arguments a(items, count);
@@ -117,6 +118,22 @@ PyObject* dispatch(PyObject*, PyObject* const* items, Py_ssize_t count) {
     case BFLOAT16: return Entry::call(a.matrix<BFloat16>(), threads, a);
     default: return Entry::call(a.matrix<float>(), threads, a);
   }
+}
+
+PyObject* pack(PyObject*, PyObject* const* items, Py_ssize_t count) {
+  Arguments a(items, count);
+  const float* key = a.pointer<float>();
+  const bool* correct = a.pointer<bool>();
+  int64_t rows = a.integer(), *packed = a.pointer<int64_t>();
+  return run([&] { return pack_rows(key, correct, rows, packed), true; });
+}
+
+PyObject* unpack(PyObject*, PyObject* const* items, Py_ssize_t count) {
+  Arguments a(items, count);
+  int64_t *packed = a.pointer<int64_t>(), rows = a.integer();
+  float* key = a.pointer<float>();
+  int64_t* accepted = a.pointer<int64_t>();
+  return PyErr_Occurred() ? nullptr : PyLong_FromLongLong(unpack_points(packed, rows, key, accepted));
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
@@ -130,9 +147,8 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   return Py_BuildValue("(s)", "baseline");
 }
 
-template <class Entry>
-PyMethodDef method(const char* name) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(dispatch<Entry>)), METH_FASTCALL, nullptr};
+PyMethodDef method(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL, nullptr};
 }
 
 }  // namespace
@@ -142,11 +158,13 @@ PyMethodDef method(const char* name) {
 
 PyMODINIT_FUNC INIT(MODULE)() {
   static PyMethodDef methods[] = {
-      method<LossForward>("loss_forward"),
-      method<LossBackward>("loss_backward"),
-      method<SoftmaxForward>("softmax_forward"),
-      method<SoftmaxBackward>("softmax_backward"),
-      method<ScoreRows>("score_rows"),
+      method("loss_forward", dispatch<LossForward>),
+      method("loss_backward", dispatch<LossBackward>),
+      method("softmax_forward", dispatch<SoftmaxForward>),
+      method("softmax_backward", dispatch<SoftmaxBackward>),
+      method("score_rows", dispatch<ScoreRows>),
+      method("pack", pack),
+      method("unpack", unpack),
       {"instruction_sets", instruction_sets, METH_NOARGS, "What this processor can run, best first."},
       {},
   };

@@ -125,9 +125,11 @@ class alignas(64) Bins {
 };
 
 INLINE void write_fields(const Fields& out, int64_t first, int count, const Scores& scores) {
-  Ints prediction = scores.correct ? scores.s.label : scores.s.rival;
+  int32_t prediction[LANES], correct[LANES];
+  write(prediction, scores.correct ? scores.s.label : scores.s.rival), write(correct, scores.correct);
+  count = std::min(count, LANES);
   if (out.prediction) for (int lane = 0; lane < count; lane++) out.prediction[first + lane] = prediction[lane];
-  if (out.correct) for (int lane = 0; lane < count; lane++) out.correct[first + lane] = scores.correct[lane];
+  if (out.correct) for (int lane = 0; lane < count; lane++) out.correct[first + lane] = correct[lane];
   if (out.confidence) store_some(out.confidence + first, scores.confidence, count);
   if (out.confidence_key) store_some(out.confidence_key + first, scores.confidence_key(), count);
   if (out.gap_key) store_some(out.gap_key + first, scores.gap_key(), count);

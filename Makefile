@@ -1,0 +1,55 @@
+# demo, test, lint, bench and sanitize set up .venv themselves. gpu uses the environment that it finds.
+PYTHON ?= python3
+BIN := .venv/bin
+CPP := $(wildcard kernels/socrates_kernels/cpu/*.h kernels/socrates_kernels/cpu/*.cpp)
+
+.PHONY: demo test lint bench sanitize gpu
+
+.venv/installed: pyproject.toml setup.py $(CPP)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml setup.py $(CPP)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch .venv/installed $@
+
+# The compiled-code tests run under this older Triton too. It exists only for Linux.
+.venv/triton-3.6: | .venv/installed-dev
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ 'triton==3.6.0; sys_platform == "linux"'
+
+demo: RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+demo: .venv/installed
+	$(BIN)/socrates-fast train --out $(RUN) > /dev/null
+	$(BIN)/socrates-fast evaluate $(RUN) --profile --plots $(RUN)
+	$(BIN)/socrates-fast threshold $(RUN) --risk 0.05
+	@echo "The plots are in $(RUN):" $(RUN)/*.png
+
+test: .venv/installed-dev .venv/triton-3.6
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/python -m bench.speed --out bench/results/cpu.json
+	$(BIN)/python -m bench.report
+
+# The C++ under AddressSanitizer and UndefinedBehaviorSanitizer, built apart from the extension in use.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitize: .venv/installed-dev
+	rm -rf build/sanitize
+	CXXFLAGS='$(SANITIZERS)' LDFLAGS='$(SANITIZERS)' $(BIN)/python setup.py -q build \
+		--build-lib build/sanitize --build-temp build/sanitize/temp
+	nm -D build/sanitize/socrates_kernels/cpu/_baseline*.so | grep -q __asan_report
+	cd build/sanitize && PYTHONPATH=. ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		../../$(BIN)/python ../../tests/kernels/exercise.py cpu
+
+gpu:
+	$(PYTHON) setup.py -q build_ext --inplace
+	PYTHONPATH=.:kernels:$$PYTHONPATH $(PYTHON) -m bench.gpu $(FLAGS)

@@ -1,0 +1,18 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from bench.report import gpu_tables
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_make_gpu_goes_through_every_stage_in_the_interpreter(tmp_path):
+    command = [sys.executable, "-m", "bench.gpu", "--rehearse", "--out", tmp_path]
+    output = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert output.count(": done in") == 4
+    assert len(json.loads((tmp_path / "sweep.json").read_text())["sweep"]) == 3
+    results = json.loads((tmp_path / "gpu.json").read_text())
+    assert "torch" in results["machine"]["versions"]
+    assert "3×11" in gpu_tables(results)
