@@ -45,7 +45,7 @@ def times(case: dict, name: str, against: str = "fused") -> str:
 def hardware(results: dict) -> str:
     machine = results["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    host = f"{machine['threads']} threads of an {machine['processor']} with {machine['instructions']}"
+    host = "{processor} with {instructions}, {threads} threads".format_map(machine)
     return f"{machine['card'] or host}; {versions}; the median of {results['rounds']} rounds."
 
 
@@ -79,7 +79,8 @@ def metric_table(results: dict) -> str:
 def scaling(results: dict) -> str:
     def one(case: dict) -> str:
         few, many = case["seconds"]
-        return f"{times(case, many, few)} for the {case['job'].replace('ece', 'ECE')} from {few}×{case['columns']}"
+        job = case["job"].replace("ece", "ECE")
+        return f"{times(case, many, few)} for the {job} from {few}×{case['columns']}"
 
     return f"Ten times the rows take {', '.join(map(one, results['scaling']))}."
 

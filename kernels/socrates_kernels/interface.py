@@ -35,6 +35,10 @@ def check_temperature(temperature: float) -> None:
         raise ValueError(f"temperature is {temperature}; it must be positive, from 1e-12 to 1e12")
 
 
+def fresh_like(logits: Tensor) -> Tensor:
+    return torch.empty_like(logits, memory_format=torch.contiguous_format)
+
+
 class OutOfRange(ValueError):
     """A label or an index is out of range. Nothing was changed."""
 

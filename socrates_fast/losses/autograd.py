@@ -17,7 +17,7 @@ class _Attach(Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         (logits,), (kernels, saved, idk) = ctx.saved_tensors, ctx.rest
         plain = upstream.resolve_neg() if upstream.is_neg() else upstream
         gradient = kernels.loss_backward(logits, saved, plain, idk)
@@ -43,7 +43,7 @@ class OnceDifferentiable(Function):
         return logits.view_as(logits)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return final(gradient, *ctx.saved_tensors)
 
 
@@ -53,4 +53,4 @@ def final(gradient: Tensor, *sources: Tensor) -> Tensor:
 
 
 # `Function.apply` spends 2 µs in Python on functorch, whose tensors never get as far as this.
-attach = super(Function, _Attach).apply  # type: ignore[misc]
+attach = super(Function, _Attach).apply

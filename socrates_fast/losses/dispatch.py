@@ -53,7 +53,7 @@ def row_loss(
         return _oracle(logits, labels, targets, index, weight, spec)
 
     weight = None if weight is None else weight.float().resolve_neg().contiguous()
-    if is_compiling():
+    if is_compiling() or torch._C._is_tracing():
         words, bins, resolution = (None, 0, 0) if tally is None else tally[:3]
         inputs = (logits.detach(), labels, targets, index, weight, words)
         loss, saved = ops.loss_forward(*inputs, name, *spec, bins, resolution)

@@ -62,7 +62,7 @@ class _Loss(nn.Module):
                 raise ValueError("this loss has a warm-up: call criterion.set_epoch(epoch) before each epoch")
             if running is not None and index is None:
                 raise ValueError(
-                    "training needs each sample's index: wrap the dataset in socrates_fast.WithIndex, and call "
+                    "training needs each sample's index: wrap the dataset in WithIndex, and call "
                     "criterion(logits, labels, index). To validate, use torch.no_grad() or criterion.eval()"
                 )
             if running is not None and not warming_up:
@@ -110,7 +110,7 @@ class _Loss(nn.Module):
             self._running.check_saveable()
         destination.update({prefix + name: value for name, value in self._state().items()})
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self,
         state: dict[str, Any],
         prefix: str,

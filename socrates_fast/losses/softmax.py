@@ -39,7 +39,7 @@ class _Softmax(torch.autograd.Function):
         return kernels(backend).softmax_forward(logits, temperature)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         (logits,) = ctx.saved_tensors
         packed = upstream.resolve_neg().contiguous()
         gradient = kernels(ctx.backend).softmax_backward(logits, packed, ctx.temperature)

@@ -10,11 +10,11 @@ import re
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from socrates_kernels.gpu import GpuKernels, shapes
 from socrates_kernels.gpu.launch import Kernel
@@ -25,22 +25,14 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-POINTERS = {
-    torch.float16: "*fp16",
-    torch.bfloat16: "*bf16",
-    torch.float32: "*fp32",
-    torch.float64: "*fp64",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-}
 
 
 def launches(dtype):
     """One launch of each regime, recorded and not run, with the narrowest odd width that leads to it."""
     recorded, kernels = {}, GpuKernels()
 
-    def record(kernel, programs, warps, constants, *arguments):
-        recorded.setdefault((kernel, warps, constants), (arguments, case))
+    def record(kernel, programs, warps, tensors, numbers, constants):
+        recorded.setdefault((kernel, warps, constants), ((*tensors, *numbers), case))
 
     Kernel.launch = record
     tables = (shapes.LOSS, shapes.ALONE, shapes.SCORES, shapes.SOFTMAX, shapes.GRADIENT)
@@ -60,14 +52,14 @@ def launches(dtype):
 
 
 def build(kernel, warps, constants, arguments, target):
-    parameters = kernel.jit.params
-    signature = {parameter.name: "constexpr" for parameter in parameters}
-    for parameter, argument in zip(parameters, arguments, strict=False):
-        assert parameter.do_not_specialize, "a real launch would add divisibility attributes"
-        signature[parameter.name] = parameter.annotation_type or POINTERS[argument.dtype]
-    names = [parameter.name for parameter in parameters[len(arguments) :]]
-    source = ASTSource(kernel.jit, signature, dict(zip(names, constants, strict=True)))
-    return triton.compile(source, target=target, options={"num_warps": warps})
+    """Through Triton's own launch path, so that types and attributes are those of a real launch."""
+    driver = {"get_current_device": int, "get_current_stream": int, "get_current_target": lambda: target}
+    triton.runtime.driver.set_active(SimpleNamespace(**driver))
+    compiled = kernel.jit.run(*arguments, *constants, num_warps=warps, grid=(1,), warmup=True)
+    # `Kernel.launch` reuses the code for any sizes and addresses, so it must assume nothing of them.
+    assert not any(compiled.src.attrs.values()), compiled.src.attrs
+    assert len(compiled.src.constants) == len(constants)
+    return compiled
 
 
 def inspect_cubin(compiled):

@@ -7,7 +7,9 @@ Each tensor ends where its allocation ends, so that a read or a write past it is
 
 import itertools
 import sys
+from contextlib import suppress
 
+import pytest
 import torch
 
 import socrates_fast as sf
@@ -31,15 +33,10 @@ def exercise(device, dtypes, backend, shapes=SHAPES):
 
         logits.detach()[-1] = torch.nan
         labels[0], index[-1] = 2**40, -(2**40)
-        for bad in (
-            lambda: criterion(logits, labels, index),
-            lambda: sf.evaluate(logits, labels, idk=True, backend=backend),
-        ):  # noqa: B023
-            try:
-                refused = bad().isnan().any()
-            except ValueError:
-                refused = True
-            assert refused
+        with suppress(ValueError):  # On a GPU the loss is NaN instead.
+            assert criterion(logits, labels, index).isnan().any()
+        with pytest.raises(ValueError, match="row 0"):
+            sf.evaluate(logits, labels, idk=True, backend=backend)
 
 
 if __name__ == "__main__":

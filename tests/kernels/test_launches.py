@@ -14,10 +14,9 @@ def launched(monkeypatch):
 
     launches, launch = [], Kernel.launch
 
-    def spy(kernel, programs, warps, constants, *arguments):
-        types = tuple(each.dtype for each in arguments if isinstance(each, torch.Tensor))
-        launches.append((kernel.jit.__name__, warps, constants, types))
-        launch(kernel, programs, warps, constants, *arguments)
+    def spy(kernel, programs, warps, tensors, numbers, constants):
+        launches.append((kernel.jit.__name__, warps, constants, tuple(each.dtype for each in tensors)))
+        launch(kernel, programs, warps, tensors, numbers, constants)
 
     monkeypatch.setattr(Kernel, "launch", spy)
     return launches

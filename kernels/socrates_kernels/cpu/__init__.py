@@ -9,7 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from socrates_kernels.interface import DTYPES, FIELDS, NONE, SAVED_PER_ROW, Field, LossSpec, OutOfRange, Tally
+from socrates_kernels.interface import (
+    DTYPES,
+    FIELDS,
+    NONE,
+    SAVED_PER_ROW,
+    Field,
+    LossSpec,
+    OutOfRange,
+    Tally,
+    fresh_like,
+)
 
 # "baseline" is SSE2 on x86-64 and NEON on 64-bit Arm.
 _RUNNABLE = import_module(f"{__name__}._baseline").instruction_sets()
@@ -28,10 +38,6 @@ def _address(tensor: Tensor | None) -> int | None:
 def _describe(logits: Tensor) -> tuple[int, ...]:
     dtype = _DTYPE_CODES[logits.dtype]
     return (dtype, torch.get_num_threads(), logits.data_ptr(), *logits.shape, *logits.stride())
-
-
-def _like(logits: Tensor) -> Tensor:
-    return torch.empty_like(logits, memory_format=torch.contiguous_format)
 
 
 class CpuKernels:
@@ -71,7 +77,7 @@ class CpuKernels:
         return loss, saved
 
     def loss_backward(self, logits: Tensor, saved: Tensor, upstream: Tensor, idk: bool) -> Tensor:
-        gradient = _like(logits)
+        gradient = fresh_like(logits)
         stride = upstream.stride(0) if upstream.ndim else 0
         self.native.loss_backward(
             *_describe(logits), saved.data_ptr(), upstream.data_ptr(), stride, idk, gradient.data_ptr()
@@ -79,12 +85,12 @@ class CpuKernels:
         return gradient
 
     def softmax_forward(self, logits: Tensor, temperature: float) -> Tensor:
-        probabilities = _like(logits)
+        probabilities = fresh_like(logits)
         self.native.softmax_forward(*_describe(logits), temperature, probabilities.data_ptr())
         return probabilities
 
     def softmax_backward(self, logits: Tensor, upstream: Tensor, temperature: float) -> Tensor:
-        gradient = _like(logits)
+        gradient = fresh_like(logits)
         self.native.softmax_backward(
             *_describe(logits), temperature, upstream.data_ptr(), gradient.data_ptr()
         )
@@ -114,7 +120,7 @@ class CpuKernels:
         return fields
 
     def curve_points(self, key: Tensor, correct: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each distinct float32 key, highest first, with the rows at or above it and the errors among them."""
+        """Each distinct float32 key, highest first, the rows at or above it, and their errors."""
         key, correct, rows = key.contiguous(), correct.contiguous(), len(key)
         packed, keys, accepted = (
             np.empty(rows, np.int64),

@@ -13,7 +13,7 @@ from socrates_kernels.gpu.planes import PREDICTION, SCANNED_PER_ROW
 from socrates_kernels.gpu.scores import CHECKED, FLOAT_FIELDS, LENIENT, UNLABELLED, scan_logits, tally_rows
 from socrates_kernels.gpu.shapes import shape_for
 from socrates_kernels.gpu.softmax import softmax_rows
-from socrates_kernels.interface import NONE, SAVED_PER_ROW, Field, LossSpec, Tally
+from socrates_kernels.interface import NONE, SAVED_PER_ROW, Field, LossSpec, Tally, fresh_like
 
 _FINISH_BLOCK, _FINISH_PROGRAMS, _TALLY_ROWS, _WARPS = 1024, 128, 1024, 8
 
@@ -53,38 +53,23 @@ class GpuKernels:
         given += WEIGHT.value * (weight is not None)
         num_targets, momentum = (0, 1.0) if targets is None else (targets.numel(), spec.momentum)
         index, targets = labels if index is None else index, loss if targets is None else targets
+        weight = loss if weight is None else weight
+        sizes = (rows, row_stride, stride, num_targets, spec.ignore_index, classes, given)
+        rule = (spec.rule, int(spec.idk), spec.reduction, spec.gamma, momentum, 1 - momentum)
         loss_rows.launch(
             programs,
             shape.warps,
-            (*shape.constants(logits.itemsize), stride == 1 or not shape.groups, alone, tally is not None),
-            *(
-                logits,
-                labels,
-                index,
-                targets,
-                loss if weight is None else weight,
-                loss,
-                saved,
-                pending,
-                scanned,
-            ),
-            *(rows, row_stride, stride, num_targets, spec.ignore_index, classes, given),
-            *(
-                spec.rule,
-                int(spec.idk),
-                spec.reduction,
-                spec.gamma,
-                momentum,
-                1 - momentum,
-                math.log(spec.reward),
-            ),
+            (logits, labels, index, targets, weight, loss, saved, pending, scanned),
+            (*sizes, *rule, math.log(spec.reward)),
+            (*shape.constants(logits.itemsize, stride == 1), alone, tally is not None),
         )
         if not alone:
             finish_loss.launch(
                 min(_blocks(rows, _FINISH_BLOCK), _FINISH_PROGRAMS) if num_targets else 1,
                 _WARPS,
+                (pending, index, targets, loss, saved),
+                (rows, programs, num_targets, given, spec.reduction),
                 (_FINISH_BLOCK,),
-                *(pending, index, targets, loss, saved, rows, programs, num_targets, given, spec.reduction),
             )
         if tally is not None:
             numbers = (0, spec.ignore_index, classes, int(spec.idk), LENIENT.value, 0)
@@ -92,19 +77,17 @@ class GpuKernels:
         return loss, saved
 
     def loss_backward(self, logits: Tensor, saved: Tensor, upstream: Tensor, idk: bool) -> Tensor:
-        (rows, columns), gradient = (
-            logits.shape,
-            torch.empty_like(logits, memory_format=torch.contiguous_format),
-        )
+        (rows, columns), gradient = logits.shape, fresh_like(logits)
         shape = shape_for(shapes.GRADIENT, columns)
-        constants = shape.constants(logits.itemsize)
+        constants = shape.constants(logits.itemsize, _packed(logits))
         blocks = _blocks(columns - idk, constants[2]) if shape.groups else 1
+        upstream_stride = upstream.stride(0) if upstream.ndim else 0
         loss_gradient.launch(
             _blocks(rows, shape.rows) * blocks,
             shape.warps,
-            (*constants, not shape.groups or _packed(logits)),
-            *(logits, gradient, saved, upstream, rows, *logits.stride()),
-            *(upstream.stride(0) if upstream.ndim else 0, columns, columns - idk, blocks),
+            (logits, gradient, saved, upstream),
+            (rows, *logits.stride(), upstream_stride, columns, columns - idk, blocks),
+            constants,
         )
         return gradient
 
@@ -125,27 +108,15 @@ class GpuKernels:
         keep: Collection[Field],
     ) -> dict[Field, Tensor]:
         (rows, columns), (row_stride, stride) = logits.shape, logits.stride()
-        shape, scanned = (
-            shape_for(shapes.SCORES, columns),
-            logits.new_empty(SCANNED_PER_ROW, rows, dtype=torch.int32),
-        )
+        shape = shape_for(shapes.SCORES, columns)
+        scanned = logits.new_empty(SCANNED_PER_ROW, rows, dtype=torch.int32)
         mode, given = (UNLABELLED.value, tally.words) if labels is None else (CHECKED.value, labels)
         scan_logits.launch(
             _blocks(rows, shape.rows),
             shape.warps,
-            (*shape.constants(logits.itemsize), stride == 1 or not shape.groups),
-            *(
-                logits,
-                given,
-                scanned,
-                rows,
-                row_stride,
-                stride,
-                columns - idk,
-                int(idk),
-                mode,
-                1 / temperature,
-            ),
+            (logits, given, scanned),
+            (rows, row_stride, stride, columns - idk, int(idk), mode, 1 / temperature),
+            shape.constants(logits.itemsize, stride == 1),
         )
         names = [name for name in FLOAT_FIELDS if name in keep]
         floats = logits.new_empty(len(names), rows, dtype=torch.float32)
@@ -174,20 +145,20 @@ def _tally(
     tally_rows.launch(
         _blocks(rows, _TALLY_ROWS),
         _WARPS,
+        (scanned, labels, tally.words, fields),
+        (rows, *numbers, tally.bins, tally.resolution, int(tally.full), 1 + tally.slack, 1 / temperature),
         (_TALLY_ROWS,),
-        *(scanned, labels, tally.words, fields, rows, *numbers),
-        *(tally.bins, tally.resolution, int(tally.full), 1 + tally.slack, 1 / temperature),
     )
 
 
 def _softmax(logits: Tensor, upstream: Tensor | None, temperature: float) -> Tensor:
-    (rows, columns), result = logits.shape, torch.empty_like(logits, memory_format=torch.contiguous_format)
+    (rows, columns), result = logits.shape, fresh_like(logits)
     shape, given = shape_for(shapes.SOFTMAX, columns), logits if upstream is None else upstream
-    aligned = not shape.groups or (_packed(logits) and _packed(given))
     softmax_rows.launch(
         _blocks(rows, shape.rows),
         shape.warps,
-        (*shape.constants(logits.itemsize), aligned, upstream is not None),
-        *(logits, given, result, rows, *logits.stride(), columns, 1 / temperature),
+        (logits, given, result),
+        (rows, *logits.stride(), columns, 1 / temperature),
+        (*shape.constants(logits.itemsize, _packed(logits) and _packed(given)), upstream is not None),
     )
     return result

@@ -37,5 +37,5 @@ def finite(maximum: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def only_if(flag: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """`flag & mask` for a scalar flag, which the interpreter would broadcast as a number and not as a bool."""
+    """`flag & mask` for a scalar flag, which the interpreter would broadcast as a number."""
     return tl.where(flag, mask, False)

@@ -1,8 +1,8 @@
 """Adding a program's rows to a tally.
 
-Values are rounded to multiples of 2^-24 first. Float64 adds those exactly, up to a total of 2^29, so the order
-in which the programs' atomics arrive changes no bit.
-A program has at most 2048 rows, so that a count fits 12 bits.
+Values are rounded to multiples of 2^-24 first. Float64 adds those exactly, up to a total of 2^29, so the
+order in which the programs' atomics arrive changes no bit. A program has at most 2048 rows, so that a count
+fits 12 bits.
 """
 
 import triton

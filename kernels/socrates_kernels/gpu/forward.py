@@ -106,7 +106,7 @@ def loss_rows(
     ALONE: tl.constexpr,
     METER: tl.constexpr,
 ) -> None:
-    """A label or an index out of range gets a weight of NaN, which spoils the loss and holds back the commit."""
+    """A label or an index out of range gets a weight of NaN, which spoils the loss and stops the commit."""
     row, live = program_rows(tl.program_id(0), rows, ROWS)
     label, slot = tl.load(labels + row), _slots(index, row, given)
     counted = live & (label != ignore_index)

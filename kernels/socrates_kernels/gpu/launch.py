@@ -19,7 +19,7 @@ class Kernel:
     """A Triton kernel that specialises on its constants and the first tensor's dtype, and on nothing else.
 
     So no batch size, stride or address compiles anything new, and the compiled code can be found by a short
-    key, without the 20 µs in which Triton would examine every argument. Constants come last.
+    key, without the 20 µs in which Triton would examine every argument.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -28,18 +28,20 @@ class Kernel:
         self.jit = triton.jit(function, do_not_specialize=variables)
         self._compiled: dict[tuple, Any] = {}
 
-    def launch(self, programs: int, warps: int, constants: tuple, first: Tensor, *others: Any) -> None:
+    def launch(
+        self, programs: int, warps: int, tensors: tuple[Tensor, ...], numbers: tuple, constants: tuple
+    ) -> None:
         if INTERPRETED:
             with _interpreter, np.errstate(all="ignore"):
-                self.jit[(programs,)](first, *others, *constants)
+                self.jit[(programs,)](*tensors, *numbers, *constants)
             return
-        device = first.get_device()
+        device = tensors[0].get_device()
         if device != torch.cuda.current_device():
             with torch.cuda.device(device):
-                return self.launch(programs, warps, constants, first, *others)
-        key = (device, first.dtype, warps, constants)
+                return self.launch(programs, warps, tensors, numbers, constants)
+        key = (device, tensors[0].dtype, warps, constants)
         if (compiled := self._compiled.get(key)) is None:
-            self._compiled[key] = self.jit[(programs,)](first, *others, *constants, num_warps=warps)
+            self._compiled[key] = self.jit[(programs,)](*tensors, *numbers, *constants, num_warps=warps)
         else:
             stream = triton.runtime.driver.active.get_current_stream(device)
-            compiled[programs, 1, 1](first, *others, *constants, stream=stream)
+            compiled[programs, 1, 1](*tensors, *numbers, *constants, stream=stream)

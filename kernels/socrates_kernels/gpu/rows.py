@@ -73,7 +73,7 @@ def load(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_tile(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """`load` with neighbouring threads along the last axis. Triton 3.6 and 3.8 would choose different axes."""
+    """`load` with neighbouring threads along the last axis. Triton 3.6 would choose the first."""
     return tl.reshape(load(tl.ravel(address), tl.ravel(mask)), address.shape)
 
 

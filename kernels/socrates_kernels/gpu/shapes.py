@@ -9,7 +9,7 @@ from socrates_kernels.interface import MAX_COLUMNS
 
 
 class Shape(NamedTuple):
-    """For rows up to `widest`: a program's rows, the 16-byte groups of each that it reads at a time, its warps.
+    """Up to `widest` columns: a program's rows, the 16-byte groups of each read at a time, and its warps.
 
     With no groups, it reads whole rows an element at a time.
     """
@@ -19,10 +19,12 @@ class Shape(NamedTuple):
     groups: int
     warps: int
 
-    def constants(self, itemsize: int) -> tuple[int, int, int, int]:
-        """ROWS, GROUP, BLOCK and SLOTS. The fine pass has slots for two edges and two groups."""
+    def constants(self, itemsize: int, aligned: bool) -> tuple[int, int, int, int, bool]:
+        """ROWS, GROUP, BLOCK, SLOTS and ALIGNED. The fine pass has slots for two edges and two groups."""
         group = 16 // itemsize
-        return self.rows, group, self.groups * group, 4 * group if self.groups else self.widest
+        if self.groups:
+            return self.rows, group, self.groups * group, 4 * group, aligned
+        return self.rows, group, 0, self.widest, False
 
 
 _WIDE = [Shape(2048, 16, 8, 4), Shape(16384, 4, 64, 4), Shape(MAX_COLUMNS, 1, 512, 8)]
