@@ -120,8 +120,10 @@ def gamblers_loss(
 def softmax(logits: Tensor, *, temperature: float = 1.0) -> Tensor:
     """The softmax of logits / temperature over the last dimension."""
     z = widened(logits)
-    # Through the shift, the top column's gradient is minus the sum of the others', which cannot cancel.
-    shifted = z - z.gather(-1, z.argmax(-1, keepdim=True))
+    peak, top = z.detach().max(-1, keepdim=True)
     # `Tensor.softmax` adds one term after another, and is off by 1e-4 on a wide float32 row. `sum` is not.
-    e = (shifted / temperature).exp()
-    return (e / e.sum(-1, keepdim=True)).to(logits.dtype)
+    e = ((z - peak) / temperature).exp()
+    p = e / e.sum(-1, keepdim=True)
+    # Adding this 0 measures the upstream from its value at the top column, so the gradient cannot cancel.
+    total = p.sum(-1, keepdim=True)
+    return p.scatter_add(-1, top, total.detach() - total).to(logits.dtype)

@@ -14,7 +14,7 @@ CPU_NAMES = {f"cpu ({name})" for name in INSTRUCTION_SETS}
 
 @pytest.fixture
 def quick(monkeypatch):
-    """One small case, since tests/verification runs every width."""
+    """One small case in place of the built-in ones."""
     monkeypatch.setattr(verification, "built_in_cases", lambda: [hard_case(27, 11)])
     monkeypatch.setattr(verification, "brief_cases", lambda: [hard_case(9, 3)])
 
@@ -58,10 +58,11 @@ def test_the_table_gives_errors_beside_tolerances_and_names_what_was_skipped(cli
     assert "passed" in verdict
 
 
-def test_the_built_in_cases_cover_every_dtype_and_over_250_000_columns():
-    widest = {case.dtype: case.logits.shape[1] for case in verification.built_in_cases()}
-    assert widest == dict.fromkeys(("float32", "float16", "bfloat16"), 250_001)
-    assert {case.dtype for case in verification.brief_cases()} == set(widest)
+@pytest.mark.usefixtures("without_triton")
+def test_the_built_in_cases_pass(cli):
+    checks = checks_of(cli)["checks"]
+    assert {check["dtype"] for check in checks} == {case.dtype for case in verification.brief_cases()}
+    assert any("x250001" in check["rows"] for check in checks)
 
 
 def scale_the_gradient(result, *arguments):

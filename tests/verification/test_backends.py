@@ -41,10 +41,12 @@ def sweep(request, engines):
     (width, dtype), (engine,) = request.param, engines
     turn = WIDTHS.index(width) + 2 * DTYPES.index(dtype)
     rows, kinds = 27 if width <= 129 else 10, KINDS
-    if engine.interpreted or (engine.device == "cpu" and width > 100_000):
+    if engine.backend != "triton" and width > 5000:
+        pytest.skip("the test of `socrates-fast verify` runs these widths")
+    if engine.interpreted:
         if dtype != DTYPES[WIDTHS.index(width) % 3]:
-            pytest.skip("where a run is slow, the dtypes take turns")
-        if engine.interpreted and width in INTERPRETED_KINDS:
+            pytest.skip("in the interpreter the dtypes take turns")
+        if width in INTERPRETED_KINDS:
             rows = len(kinds := INTERPRETED_KINDS[width])
     return Sweep(hard_case(rows, width, dtype, turn, kinds), engines, turn)
 
