@@ -47,6 +47,19 @@ def test_strided_logits(backend, device, tensor, layout, width, dtype):
     assert_same(results(view), results(view.clone(memory_format=torch.contiguous_format)))
 
 
+@pytest.mark.parametrize("strides", [(2**30 + 3, 1), (1, 2**31 // 257)], ids=["rows", "columns"])
+def test_offsets_beyond_32_bits(backend, device, tensor, strides):
+    """Only the view's own pages are ever touched, so on a CPU the 4 GB are never there."""
+    view = torch.empty_strided((3, 259), strides, dtype=torch.bfloat16, device=device)
+    view.copy_(3 * torch.randn(3, 259))
+
+    def results(logits):
+        loss = sf.socrates_loss(logits.requires_grad_(), tensor([0, 9, 257]), None, backend=backend)
+        return loss, *torch.autograd.grad(loss, logits), sf.scores(logits, idk=True, backend=backend).idk_key
+
+    assert_same(results(view), results(view.detach().contiguous()))
+
+
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8], ids=str)
 def test_strided_labels_index_and_targets_of_any_integer_type(backend, device, tensor, dtype):
     logits = torch.randn(3, 11, device=device, requires_grad=True)

@@ -161,3 +161,13 @@ def test_a_copy_has_targets_of_its_own(stateful, step_s):
     twin = copy.deepcopy(criterion)
     twin(*step_s)
     assert [criterion.targets.item(), twin.targets.item()] == approx([0.95, 0.905])
+
+
+def test_an_option_can_change_between_steps(backend, step_s):
+    criterion = sf.SocratesLoss(1, backend=backend)
+    criterion(*step_s)
+    criterion.momentum, criterion.gamma, criterion.reduction = 1.0, 0.0, "none"
+    with torch.no_grad():
+        assert criterion(*step_s).tolist() == approx([math.log(2)])
+    criterion(*step_s)
+    assert criterion.targets.item() == approx(0.95)

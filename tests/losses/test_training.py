@@ -117,12 +117,14 @@ def test_a_new_meter_each_epoch_and_the_end_of_a_warm_up(backend, device, step_s
         CompileCounterWithBackend("aot_eager"),
     )
     compiled = torch.compile(criterion.to(device), fullgraph=True, backend=counter)
+    compilations = []
     for epoch in range(4):
         compiled.set_epoch(epoch)
         compiled(*step_s, meter=(meter := sf.Meter(idk=True, device=device))).backward()
         assert meter.compute().n == 1
+        compilations.append(counter.frame_count)
     assert criterion.targets.item() == pytest.approx(0.905)
-    assert counter.frame_count == 2
+    assert compilations[0] == compilations[1] < compilations[2] == compilations[3]
 
 
 def test_inductor_with_a_changing_batch_size():
