@@ -46,7 +46,7 @@ def hardware(results: dict) -> str:
     machine = results["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     host = "{processor} with {instructions}, {threads} threads".format_map(machine)
-    return f"{machine['card'] or host}; {versions}; the median of {results['rounds']} rounds."
+    return f"{machine['card'] or host}; {versions}; medians of at least {results['rounds']} rounds."
 
 
 def of_job(results: dict, *jobs: str) -> list[dict]:

@@ -51,6 +51,8 @@ bool loss_forward(const Matrix<T>& logits, const LossInputs& in, const LossSpec&
   std::vector<Bins> bins(METRICS ? shares : 0, Bins(tally, spec.idk));
   // Every row reads t as it was before the batch, so the new values wait here; NaN leaves t alone.
   std::unique_ptr<float[]> moved(new float[in.targets ? rows : 0]);
+  prefer_huge_pages(saved, PLANES * rows * sizeof(float));
+  if (in.targets) prefer_huge_pages(moved.get(), rows * sizeof(float));
   auto slot = [&](int64_t row) { return uint64_t(in.index ? in.index[row] : row); };
 
   for_each_share(rows, shares, threads, [&](int share, int64_t begin, int64_t end) {
