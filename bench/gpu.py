@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in one go: tests, compute-sanitizer, the sweep and the benchmarks.
+"""Everything that needs a GPU, in one go: tests, benchmarks, compute-sanitizer and the sweep.
 
     make gpu [FLAGS="--only speed"]
 
@@ -18,6 +18,8 @@ from pathlib import Path
 import torch
 
 PYTHON = sys.executable
+# The others have no GPU tests, and import packages that a GPU machine may lack.
+TESTED = ("kernels", "losses", "metrics", "verification", "selection", "training")
 
 
 def stages(out: Path, rehearse: bool) -> dict[str, list]:
@@ -38,10 +40,10 @@ def stages(out: Path, rehearse: bool) -> dict[str, list]:
     # Without torch's cache of blocks, each tensor is an allocation whose end the sanitizer knows.
     memcheck = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, "--error-exitcode", "1"]
     return {
-        "tests": [*tests, *workers, "tests", "--on-gpu"],
+        "tests": [*tests, *workers, *(f"tests/{folder}" for folder in TESTED), "--on-gpu"],
+        "speed": [*speed, "--device", "cuda", "--rounds", "9"],
         "sanitizer": [*memcheck, *exercise, "cuda"],
         "sweep": sweep,
-        "speed": [*speed, "--device", "cuda", "--rounds", "9"],
     }
 
 

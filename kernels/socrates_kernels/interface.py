@@ -74,7 +74,7 @@ class Tally(NamedTuple):
         return cls(words, bins, resolution, full, 0.0)
 
     def to(self, device: torch.device | str) -> "Tally":
-        return self._replace(words=self.words.to(device))
+        return Tally(self.words.to(device), self.bins, self.resolution, self.full, self.slack)
 
     def add(self, other: "Tally") -> None:
         other = other.to(self.words.device)

@@ -18,6 +18,7 @@ from socrates_kernels.interface import KEY_RANGE, Tally
 
 COVERAGE_GRID = (1.0, 0.98, 0.97, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
 MAX_RESOLUTION = 2**20
+_IN_CACHE = 1 << 14  # points
 _ROUNDING = 1e-10  # More than the error of the harmonic sums, so that the bounds hold in floating point too.
 
 
@@ -79,7 +80,16 @@ class RiskCoverage:
     @cached_property
     def aurc(self) -> float:
         """The mean over rows of the risk with that row's score as the threshold."""
-        return float(np.einsum("i,i", self.risk, _steps(self.accepted))) / self.n
+        total, above = 0.0, 0
+        for start in range(0, len(self.key), _IN_CACHE):
+            accepted, errors = (
+                self.accepted[start : start + _IN_CACHE],
+                self.errors[start : start + _IN_CACHE],
+            )
+            steps = _steps(accepted)
+            steps[0] -= above
+            total, above = total + float(np.einsum("i,i", errors / accepted, steps)), accepted[-1]
+        return total / self.n
 
     @property
     def augrc(self) -> float:
@@ -149,7 +159,11 @@ def _points(key: Tensor, correct: Tensor) -> tuple[np.ndarray, np.ndarray, np.nd
     keys, ties = ranked.unique_consecutive(return_counts=True)
     accepted = ties.cumsum(0)
     errors = (~correct)[order].cumsum(0)[accepted - 1]
-    return keys.cpu().numpy(), accepted.cpu().numpy(), errors.cpu().numpy()
+    # A copy that does not block goes to pinned memory, which spares the page faults of fresh memory.
+    keys, accepted, errors = (x.to("cpu", non_blocking=key.is_cuda) for x in (keys, accepted, errors))
+    if key.is_cuda:
+        torch.cuda.current_stream(key.device).synchronize()
+    return keys.numpy(), accepted.numpy(), errors.numpy()
 
 
 def _steps(cumulative: np.ndarray) -> np.ndarray:

@@ -96,7 +96,9 @@ class Scanner:
         if self.kind == "logits":
             return tally
         computed = torch.promote_types(dtype, torch.float32)
-        return tally._replace(slack=max(8 * torch.finfo(computed).eps, torch.finfo(dtype).eps / 2))
+        slack = max(8 * torch.finfo(computed).eps, torch.finfo(dtype).eps / 2)
+        # Not `_replace`, of which torch.compile 2.11 makes a tuple that is too short.
+        return Tally(tally.words, tally.bins, tally.resolution, tally.full, slack)
 
 
 def tally_device(device: torch.device) -> torch.device:

@@ -28,7 +28,7 @@ TARGETS = {
 
 
 def launches(dtype):
-    """One launch of each regime, recorded and not run, with the narrowest odd width that leads to it."""
+    """One launch of each regime, recorded and not run, with an odd width that leads to it."""
     recorded, kernels = {}, GpuKernels()
 
     def record(kernel, programs, warps, tensors, numbers, constants):
@@ -36,7 +36,7 @@ def launches(dtype):
 
     Kernel.launch = record
     tables = (shapes.LOSS, shapes.ALONE, shapes.SCORES, shapes.SOFTMAX, shapes.GRADIENT)
-    widths = sorted({1001, 3} | {shape.widest + 1 for table in tables for shape in table[:-1]}, reverse=True)
+    widths = [1001, 3, *sorted({shape.widest + 1 for table in tables for shape in table[:-1]})]
     cases = [(rows, width, False) for width in widths for rows in (128, 129)] + [(129, 1001, True)]
     for rows, width, strided in cases:
         case = {"width": width, "strided": strided}

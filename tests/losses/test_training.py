@@ -217,3 +217,10 @@ def test_opcheck(backend, device):
     assert checked == {
         name for name in torch._C._dispatch_get_all_op_names() if name.startswith("socrates_fast::")
     }
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_computes_the_loss_of_later_inputs():
+    logits, labels = torch.randn(4, 5), torch.arange(4)
+    traced = torch.jit.trace(lambda z: sf.focal_loss(z, labels), logits)
+    assert_close(traced(2 * logits), sf.focal_loss(2 * logits, labels))

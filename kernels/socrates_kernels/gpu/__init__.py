@@ -41,8 +41,8 @@ class GpuKernels:
         tally: Tally | None,
     ) -> tuple[Tensor, Tensor]:
         (rows, columns), (row_stride, stride), device = logits.shape, logits.stride(), logits.device
-        alone = columns <= shapes.ALONE[-1].widest and rows <= shapes.ALONE[-1].rows
-        shape = shape_for(shapes.ALONE if alone else shapes.LOSS, columns)
+        alone = columns <= shapes.ALONE[-1].widest and rows <= shapes.ALONE[-1].rows and stride == 1
+        shape = shape_for(shapes.ALONE if alone else shapes.LOSS, columns, stride == 1)
         programs, classes = _blocks(rows, shape.rows), columns - spec.idk
         loss = torch.empty(rows if spec.reduction == NONE else (), dtype=torch.float32, device=device)
         saved = torch.empty(SAVED_PER_ROW * rows + 1, dtype=torch.int32, device=device)
@@ -61,7 +61,7 @@ class GpuKernels:
             shape.warps,
             (logits, labels, index, targets, weight, loss, saved, pending, scanned),
             (*sizes, *rule, math.log(spec.reward)),
-            (*shape.constants(logits.itemsize, stride == 1), alone, tally is not None),
+            (*shape.constants(logits.itemsize), alone, tally is not None),
         )
         if not alone:
             finish_loss.launch(
@@ -78,8 +78,8 @@ class GpuKernels:
 
     def loss_backward(self, logits: Tensor, saved: Tensor, upstream: Tensor, idk: bool) -> Tensor:
         (rows, columns), gradient = logits.shape, fresh_like(logits)
-        shape = shape_for(shapes.GRADIENT, columns)
-        constants = shape.constants(logits.itemsize, _packed(logits))
+        shape = shape_for(shapes.GRADIENT, columns, _packed(logits))
+        constants = shape.constants(logits.itemsize)
         blocks = _blocks(columns - idk, constants[2]) if shape.groups else 1
         upstream_stride = upstream.stride(0) if upstream.ndim else 0
         loss_gradient.launch(
@@ -108,7 +108,7 @@ class GpuKernels:
         keep: Collection[Field],
     ) -> dict[Field, Tensor]:
         (rows, columns), (row_stride, stride) = logits.shape, logits.stride()
-        shape = shape_for(shapes.SCORES, columns)
+        shape = shape_for(shapes.SCORES, columns, stride == 1)
         scanned = logits.new_empty(SCANNED_PER_ROW, rows, dtype=torch.int32)
         mode, given = (UNLABELLED.value, tally.words) if labels is None else (CHECKED.value, labels)
         scan_logits.launch(
@@ -116,7 +116,7 @@ class GpuKernels:
             shape.warps,
             (logits, given, scanned),
             (rows, row_stride, stride, columns - idk, int(idk), mode, 1 / temperature),
-            shape.constants(logits.itemsize, stride == 1),
+            shape.constants(logits.itemsize),
         )
         names = [name for name in FLOAT_FIELDS if name in keep]
         floats = logits.new_empty(len(names), rows, dtype=torch.float32)
@@ -153,12 +153,13 @@ def _tally(
 
 def _softmax(logits: Tensor, upstream: Tensor | None, temperature: float) -> Tensor:
     (rows, columns), result = logits.shape, fresh_like(logits)
-    shape, given = shape_for(shapes.SOFTMAX, columns), logits if upstream is None else upstream
+    given = logits if upstream is None else upstream
+    shape = shape_for(shapes.SOFTMAX, columns, _packed(logits) and _packed(given))
     softmax_rows.launch(
         _blocks(rows, shape.rows),
         shape.warps,
         (logits, given, result),
         (rows, *logits.stride(), columns, 1 / temperature),
-        (*shape.constants(logits.itemsize, _packed(logits) and _packed(given)), upstream is not None),
+        (*shape.constants(logits.itemsize), upstream is not None),
     )
     return result

@@ -19,7 +19,7 @@ class Kernel:
     """A Triton kernel that specialises on its constants and the first tensor's dtype, and on nothing else.
 
     So no batch size, stride or address compiles anything new, and the compiled code can be found by a short
-    key, without the 20 µs in which Triton would examine every argument.
+    key, without Triton examining every argument.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -36,12 +36,16 @@ class Kernel:
                 self.jit[(programs,)](*tensors, *numbers, *constants)
             return
         device = tensors[0].get_device()
-        if device != torch.cuda.current_device():
+        if device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
                 return self.launch(programs, warps, tensors, numbers, constants)
         key = (device, tensors[0].dtype, warps, constants)
         if (compiled := self._compiled.get(key)) is None:
             self._compiled[key] = self.jit[(programs,)](*tensors, *numbers, *constants, num_warps=warps)
-        else:
-            stream = triton.runtime.driver.active.get_current_stream(device)
-            compiled[programs, 1, 1](*tensors, *numbers, *constants, stream=stream)
+            return
+        # Given a tensor and not its address, the launcher would ask the driver where each one lives.
+        arguments = (*map(Tensor.data_ptr, tensors), *numbers, *constants)
+        stream, no_hooks = torch._C._cuda_getCurrentRawStream(device), (None, None, None)
+        compiled.run(
+            programs, 1, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks, *arguments
+        )
