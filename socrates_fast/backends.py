@@ -30,9 +30,9 @@ if find_spec("triton") is None:
 
 def backend_for(tensor: Tensor) -> Resolved:
     """The backend that `backend="auto"` picks for these logits."""
-    if tensor.dtype not in DTYPES or not (tensor.is_cpu or tensor.is_cuda):
+    name: Resolved = "cpu" if tensor.is_cpu else "triton" if tensor.is_cuda else "reference"
+    if tensor.dtype not in DTYPES:
         return "reference"
-    name: Resolved = "cpu" if tensor.is_cpu else "triton"
     if name not in _missing:
         return name
     if not torch.compiler.is_compiling() and name not in _warned:

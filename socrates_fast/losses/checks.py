@@ -9,13 +9,14 @@ from socrates_kernels.interface import MAX_COLUMNS, LossSpec
 def check_logits(logits: Tensor, narrowest: int = 2) -> None:
     if not isinstance(logits, Tensor) or not logits.is_floating_point():
         raise TypeError(f"logits must be a floating-point tensor, not {_kind_of(logits)}")
-    if logits.ndim != 2:
+    shape = logits.shape
+    if len(shape) != 2:
         raise ValueError(
-            f"logits have shape {tuple(logits.shape)}; they must be 2-D, (rows, columns). "
+            f"logits have shape {tuple(shape)}; they must be 2-D, (rows, columns). "
             "Flatten a sequence with logits.flatten(0, -2) and labels.flatten()"
         )
-    if not narrowest <= logits.shape[1] <= MAX_COLUMNS:
-        raise ValueError(f"logits have {logits.shape[1]} columns; expected {narrowest} to {MAX_COLUMNS}")
+    if not narrowest <= shape[1] <= MAX_COLUMNS:
+        raise ValueError(f"logits have {shape[1]} columns; expected {narrowest} to {MAX_COLUMNS}")
 
 
 def as_integers(name: str, values: Tensor, rows: int, device: torch.device) -> Tensor:

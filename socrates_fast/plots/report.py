@@ -31,9 +31,11 @@ def reliability_plot(calibration: Calibration, path: str | Path) -> Path:
 
 def risk_coverage_plot(curves: Mapping[str, RiskCoverage], path: str | Path) -> Path:
     """Overlay curves, each under its label."""
-    figure = style.new_figure(5.2, 3.8)
+    crowded = len(curves) > 4  # A long legend would cover the curves, so it goes below them.
+    figure = style.new_figure(5.2, 3.8 + crowded * 0.2 * len(curves))
     axes = figure.subplots()
-    style.legend(axes, *draw_risk_coverage(axes, curves), loc="upper left")
+    owner, place = (figure, "outside lower center") if crowded else (axes, "upper left")
+    style.legend(owner, *draw_risk_coverage(axes, curves), loc=place)
     return style.save(figure, path)
 
 

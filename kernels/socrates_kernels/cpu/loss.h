@@ -58,15 +58,16 @@ bool loss_forward(const Matrix<T>& logits, const LossInputs& in, const LossSpec&
   for_each_share(rows, shares, threads, [&](int share, int64_t begin, int64_t end) {
     Scanner<T, METRICS> scanner(logits, {classes, 1.0f, authors});
     LossSums& sum = sums[share];
+    // In a loop of their own, the scattered reads overlap.
+    for (int64_t row = begin; in.targets && row < end; row++) {
+      const bool inside = slot(row) < uint64_t(in.num_targets);
+      moved[row] = inside ? in.targets[slot(row)] : 1;
+      if (!inside && in.labels[row] != spec.ignore_index) sum.out_of_range = true;
+    }
     for (int64_t first = begin; first < end; first += LANES) {
       const int count = int(std::min<int64_t>(LANES, end - first));
       auto [label, out_of_range] = load_labels(in.labels + first, count, classes, spec.ignore_index);
-      Floats t = splat(1.0f), weight = label >= 0 ? t : ZERO;
-      for (int lane = 0; in.targets && lane < count; lane++) {
-        uint64_t at = slot(first + lane);
-        if (at < uint64_t(in.num_targets)) t[lane] = in.targets[at];
-        else out_of_range |= label[lane] >= 0;
-      }
+      Floats t = in.targets ? load_some(&moved[first], count) : splat(1.0f), weight = label >= 0 ? splat(1.0f) : ZERO;
       for (int lane = 0; in.weight && lane < count; lane++)
         if (label[lane] >= 0) weight[lane] = in.weight[label[lane]];
       sum.out_of_range |= out_of_range;
@@ -77,7 +78,7 @@ bool loss_forward(const Matrix<T>& logits, const LossInputs& in, const LossSpec&
       Floats row_loss = save_rows(saved + first, rows, count, scan, p, terms, weight, authors);
 
       if (in.targets)
-        store_some(&moved[first], (label >= 0) & (abs(terms.loss) < INF) ? terms.t : splat(NOT_A_NUMBER), count);
+        store_some(&moved[first], ((label >= 0) & (abs(terms.loss) < INF)) ? terms.t : splat(NOT_A_NUMBER), count);
       if (spec.reduction == NONE) store_some(loss + first, row_loss, count);
       // Sixteen huge losses must not overflow before the mean divides them.
       sum.loss += 16.0 * sum_lanes(row_loss * 0.0625f), sum.weight += sum_lanes(weight);
@@ -111,6 +112,7 @@ void loss_backward(const Matrix<T>& logits, const float* saved, const float* ups
 
   for_each_share(rows, count_shares(rows, columns, threads), threads, [&](int, int64_t begin, int64_t end) {
     RowReader<T> reader(logits);
+    const PackedRows packed(logits);
     for (int64_t first = begin; first < end; first += LANES) {
       const int count = int(std::min<int64_t>(LANES, end - first));
       auto get = [&](Plane plane) { return load_some(saved + plane * rows + first, count); };
@@ -125,12 +127,18 @@ void loss_backward(const Matrix<T>& logits, const float* saved, const float* ups
       store(at_idk, scaled(IDK_GRADIENT));
       store(at_rival, scaled(RIVAL_GRADIENT));
 
+      // An ignored row may hold anything, and 0 times NaN is not 0.
+      const bool together = packed.takes(count) && !any(scale == 0.0f);
+      if (together)
+        packed.sweep(reader.row(first), gradient + first * columns, peak, scale,
+                     [](Floats z, Floats peaks, Floats scales) { return scales * exp(z - peaks); });
       for (int lane = 0; lane < count; lane++) {
         T* out = gradient + (first + lane) * columns;
         const float row_peak = peak[lane], row_scale = scale[lane];
         if (row_scale == 0) std::fill_n(out, columns, T{});
-        else sweep_row(reader, reader.row(first + lane), columns, out, gradient + end * columns,
-                       [&](Floats z) { return row_scale * exp(z - row_peak); });
+        else if (!together)
+          sweep_row(reader, reader.row(first + lane), columns, out, gradient + end * columns,
+                    [&](Floats z) { return row_scale * exp(z - row_peak); });
         if (uint32_t(rival[lane]) < columns) out[rival[lane]] = at_rival[lane];
         if (uint32_t(label[lane]) < columns) out[label[lane]] = at_label[lane];
         if (idk) out[columns - 1] = at_idk[lane];

@@ -64,16 +64,16 @@ class Scanner {
   Scanner(const Matrix<T>& logits, ScanSpec s) : reader(logits), columns(logits.columns), spec(s) {}
 
   INLINE Scan scan(int64_t first, int count, Ints label) {
-    Scan s{};
-    s.label = label;
-    s.idk_logit = splat(-INF);
-    if (columns <= NARROW) scan_narrow(first, count, s);
-    else for (int lane = 0; lane < count; lane++) scan_wide(reader.row(first + lane), lane, s);
+    if (columns <= NARROW) return scan_narrow(first, count, label);
+    Scan s{ZERO, ZERO, ZERO, ZERO, ZERO, splat(-INF), label, splat_int(-1)};
+    for (int lane = 0; lane < count; lane++) scan_wide(reader.row(first + lane), lane, s);
     return s;
   }
 
  private:
-  INLINE void scan_narrow(int64_t first, int count, Scan& s) {
+  INLINE Scan scan_narrow(int64_t first, int count, Ints label) {
+    Scan s;
+    s.label = label, s.label_logit = ZERO, s.rival = splat_int(-1);
     const int width = int(columns), classes = int(spec.classes);
     Floats z[NARROW];
     reader.load_columns(first, count, z);
@@ -85,7 +85,7 @@ class Scanner {
       s.label_logit = s.label == column ? z[j] : s.label_logit;
     }
     s.top = two.top, s.second = two.second;
-    if (classes < width) s.idk_logit = z[classes];
+    s.idk_logit = classes < width ? z[classes] : splat(-INF);
 
     s.rest = s.squares = splat(-1.0f);
     for (int start = 0; start < classes; start += 16) {
@@ -94,13 +94,13 @@ class Scanner {
       s.rest += sums.plain, s.squares += sums.squares;
     }
 
-    if (!spec.locate_rival && !(METRICS && any(s.label_logit == s.second))) return;
-    Floats rival_logit = (s.label >= 0) & (s.label_logit == s.top) ? s.second : s.top;
-    s.rival = splat_int(-1);
+    if (!spec.locate_rival && !(METRICS && any(s.label_logit == s.second))) return s;
+    Floats rival_logit = ((s.label >= 0) & (s.label_logit == s.top)) ? s.second : s.top;
     for (int j = classes - 1; j >= 0; j--) {
       column -= 1;
-      s.rival = (z[j] == rival_logit) & (s.label != column) ? column : s.rival;
+      s.rival = ((z[j] == rival_logit) & (s.label != column)) ? column : s.rival;
     }
+    return s;
   }
 
   // Visit a block, with -inf beyond its end.
@@ -135,7 +135,6 @@ class Scanner {
     TopTwo all;
     double plain = 0, squares = 0;
     float rival_logit = -INF;
-    s.rival[lane] = -1;
 
     for (int start = 0; start < spec.classes; start += BLOCK) {
       const T* block = row + start;

@@ -63,6 +63,17 @@ INLINE Floats shuffle(Floats a, Floats b) {
 #endif
 }
 
+// Lane i of the result is lane from[i] of x.
+INLINE Floats pick(Floats x, Ints from) {
+#ifdef __clang__
+  Floats picked;
+  for (int lane = 0; lane < LANES; lane++) picked[lane] = x[from[lane]];
+  return picked;
+#else
+  return __builtin_shuffle(x, from);
+#endif
+}
+
 // Swap each lane with the one DISTANCE away: a step of a reduction that ends in every lane.
 template <int DISTANCE, int... LANE>
 INLINE Floats partner(Floats x, std::integer_sequence<int, LANE...>) {

@@ -28,3 +28,32 @@ INLINE void sweep_row(const RowReader<T>& reader, const T* row, int64_t columns,
     else store_some(out + j, values, columns - j);
   }
 }
+
+// LANES short rows that follow each other in memory fill a whole number of vectors, where each row alone would
+// waste part of its last.
+class PackedRows {
+  static constexpr int WIDEST = 3 * LANES;
+  Ints row_of[WIDEST];  // for each lane of each vector
+  int columns;
+
+ public:
+  template <class T>
+  explicit PackedRows(const Matrix<T>& m)
+      : columns(m.columns <= WIDEST && m.column_stride == 1 && m.row_stride == m.columns ? int(m.columns) : 0) {
+    for (int j = 0; j < columns; j++)
+      row_of[j] = __builtin_convertvector(
+          (__builtin_convertvector(LANE_NUMBERS + j * LANES, Floats) + 0.5f) / float(columns), Ints);
+  }
+
+  bool takes(int count) const { return columns && count == LANES; }
+
+  // Write compute(logits, their rows' `a`, their rows' `b`).
+  template <class T, class Compute>
+  INLINE void sweep(const T* rows, T* out, Floats a, Floats b, Compute compute) const {
+#pragma GCC unroll 2
+    for (int64_t j = 0; j < columns; j++) {
+      prefetch_ahead(rows, j * LANES), prefetch_ahead(out, j * LANES);
+      store(out + j * LANES, compute(load(rows + j * LANES), pick(a, row_of[j]), pick(b, row_of[j])));
+    }
+  }
+};
