@@ -14,6 +14,7 @@ from bench.cases import HOST_BOUND
 from socrates_fast.plots import style
 
 ROOT = Path(__file__).parents[1]
+_BACKING = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 RIVALS = {
     "eager": "The formula, eager",
     "compiled": "Under torch.compile",
@@ -82,7 +83,7 @@ def scaling(results: dict) -> str:
         job = case["job"].replace("ece", "ECE")
         return f"{times(case, many, few)} for the {job} from {few}×{case['columns']}"
 
-    return f"Ten times the rows take {', '.join(map(one, results['scaling']))}."
+    return f"Ten times the rows take this much longer: {', '.join(map(one, results['scaling']))}."
 
 
 def cpu_tables(results: dict) -> str:
@@ -152,7 +153,7 @@ def chart(measured: dict[str, dict], path: Path) -> None:
         ):
             ratios = [case["seconds"].get(name, np.nan) / case["seconds"]["fused"] for case in losses]
             bars.append(axes.bar(places + 0.27 * (number - 1), ratios, 0.27, color=colour))
-            axes.bar_label(bars[-1], fmt="%.1f", fontsize=7)
+            axes.bar_label(bars[-1], fmt="%.1f", fontsize=7, padding=2, bbox=_BACKING)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set_xticks(places, list(map(shape, losses)))
         style.dress(axes, "Logits", "Time / time of the fused loss", f"{title}, {losses[0]['dtype']}")
