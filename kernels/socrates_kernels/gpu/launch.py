@@ -36,16 +36,12 @@ class Kernel:
                 self.jit[(programs,)](*tensors, *numbers, *constants)
             return
         device = tensors[0].get_device()
-        if device != torch._C._cuda_getDevice():
+        if device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self.launch(programs, warps, tensors, numbers, constants)
         key = (device, tensors[0].dtype, warps, constants)
         if (compiled := self._compiled.get(key)) is None:
             self._compiled[key] = self.jit[(programs,)](*tensors, *numbers, *constants, num_warps=warps)
-            return
-        # Given a tensor and not its address, the launcher would ask the driver where each one lives.
-        arguments = (*map(Tensor.data_ptr, tensors), *numbers, *constants)
-        stream, no_hooks = torch._C._cuda_getCurrentRawStream(device), (None, None, None)
-        compiled.run(
-            programs, 1, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks, *arguments
-        )
+        else:
+            stream = triton.runtime.driver.active.get_current_stream(device)
+            compiled[programs, 1, 1](*tensors, *numbers, *constants, stream=stream)
