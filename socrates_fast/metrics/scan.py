@@ -1,5 +1,6 @@
 """The one read of the logits that every metric starts from."""
 
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -69,8 +70,9 @@ class Scanner:
             return oracle.add_rows(logits, none, idk, temperature, tally, none.bool(), keep)
         tally = self._with_slack(tally, outputs.dtype)
         score_rows = oracle.score_rows if name == "reference" else kernels(name).score_rows
-        if torch.compiler.is_compiling():
-            # A launcher works on addresses, which cannot be traced.
+        if "torch._dynamo" in sys.modules:
+            # A launcher works on addresses, which cannot be traced. `is_compiling` would miss the frames that
+            # torch.compile runs as they are, and whose callees it still traces.
             score_rows = torch.compiler.disable(score_rows)
         return score_rows(logits, labels, idk, temperature, tally, first_row, keep)
 
