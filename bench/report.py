@@ -138,7 +138,7 @@ def headline(measured: dict[str, dict]) -> str:
         losses = [case for case in of_job(results, "loss") if case["dtype"] == results["cases"][0]["dtype"]]
         for case in losses[0], losses[-3], losses[-1]:
             rows.append([name, f"{shape(case)} {case['dtype']}", *(times(case, rival) for rival in RIVALS)])
-    return table(["Faster than", "Logits", *RIVALS.values()], rows)
+    return table(["Hardware", "Logits", *RIVALS.values()], rows)
 
 
 def chart(measured: dict[str, dict], path: Path) -> None:
