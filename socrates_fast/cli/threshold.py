@@ -93,9 +93,8 @@ def threshold(
         out.parent.mkdir(parents=True, exist_ok=True)
         selector.save(out)
     if as_json:
-        chosen = {
-            name: selector.to_dict()[name] for name in ("score", "temperature", "threshold", "threshold_key")
-        }
+        stored = selector.to_dict()
+        chosen = {name: stored[name] for name in ("score", "temperature", "threshold", "threshold_key")}
         print(json.dumps({"reachable": True, **chosen, **asdict(fitted), "out": out and str(out)}, indent=2))
     else:
         print(_describe(selector, fitted))

@@ -14,6 +14,7 @@ from socrates_fast.backends import Backend, cpu_kernels_for
 from socrates_fast.metrics.inputs import Array, Kind, as_scored, check_count
 from socrates_fast.metrics.scan import Scanner
 from socrates_fast.metrics.scores import KEY_FIELDS, Score, check_score, score_names
+from socrates_fast.reference.batch import widened
 from socrates_kernels.interface import KEY_RANGE, Tally
 
 COVERAGE_GRID = (1.0, 0.98, 0.97, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
@@ -82,10 +83,8 @@ class RiskCoverage:
         """The mean over rows of the risk with that row's score as the threshold."""
         total, above = 0.0, 0
         for start in range(0, len(self.key), _IN_CACHE):
-            accepted, errors = (
-                self.accepted[start : start + _IN_CACHE],
-                self.errors[start : start + _IN_CACHE],
-            )
+            part = slice(start, start + _IN_CACHE)
+            accepted, errors = self.accepted[part], self.errors[part]
             steps = _steps(accepted)
             steps[0] -= above
             total, above = total + float(np.einsum("i,i", errors / accepted, steps)), accepted[-1]
@@ -152,7 +151,7 @@ def risk_coverage(
 
 
 def _points(key: Tensor, correct: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    key = key.to(torch.promote_types(key.dtype, torch.float32))
+    key = widened(key)
     if key.dtype == torch.float32 and (native := cpu_kernels_for(key)):
         return native.curve_points(key, correct)
     ranked, order = key.sort(descending=True)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from socrates_fast.reference.batch import widened
 from socrates_kernels.interface import MAX_COLUMNS
 
 Array = Tensor | np.ndarray
@@ -54,7 +55,7 @@ def to_logits(outputs: Tensor, kind: Kind) -> Tensor:
     """A row that is not probabilities becomes NaN, for the scan to find without a host sync."""
     if kind == "logits":
         return outputs
-    wide = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+    wide = widened(outputs)
     return wide.log().masked_fill_((wide.sum(1, keepdim=True) - 1).abs() > SUM_TOLERANCE, torch.nan)
 
 

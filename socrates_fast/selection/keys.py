@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from socrates_fast.metrics import Kind, Scores
+from socrates_fast.reference.batch import widened
 
 
 def portable_scores(values: Tensor, *, idk: bool, kind: Kind, temperature: float) -> Scores:
     """`sf.scores` over the last dimension, with no check of the values: a NaN row has NaN keys."""
-    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    values = widened(values)
     logits = values.log() if kind == "probs" else values
     real = logits[..., :-1] if idk else logits
     prediction = real.argmax(-1, keepdim=True)
