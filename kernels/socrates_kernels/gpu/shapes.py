@@ -1,6 +1,6 @@
 """Launch shapes, by width. Autotuning would run a kernel several times, and move the targets each time.
 
-`python -m bench.sweep` times the alternatives; these are from an H100.
+`python -m bench.sweep` times the alternatives.
 """
 
 from typing import NamedTuple
@@ -28,20 +28,19 @@ class Shape(NamedTuple):
 
 
 _NARROW = [Shape(16, 128, 0, 4), Shape(32, 128, 0, 4)]
-_WIDE = [Shape(16384, 4, 64, 4), Shape(65536, 1, 128, 4), Shape(MAX_COLUMNS, 1, 512, 8)]
-LOSS = [*_NARROW, Shape(256, 64, 4, 4), Shape(2048, 32, 8, 4), *_WIDE]
+_WIDE = [Shape(2048, 16, 8, 4), Shape(16384, 4, 64, 4), Shape(MAX_COLUMNS, 1, 512, 8)]
+LOSS = [*_NARROW, Shape(256, 64, 4, 4), *_WIDE]
 # A small batch in one program saves a launch, which costs more than the rows do.
 ALONE = [*_NARROW, Shape(128, 128, 4, 16)]
 # Without groups a row's sums do not depend on its address, so equal rows tie exactly.
-SCORES = [*_NARROW, Shape(128, 32, 0, 4), Shape(512, 16, 8, 4), Shape(2048, 4, 32, 1), *_WIDE]
+SCORES = [*_NARROW, Shape(128, 32, 0, 4), *_WIDE]
 SOFTMAX = [Shape(32, 64, 0, 4), Shape(256, 32, 4, 4), Shape(4096, 4, 64, 4), Shape(MAX_COLUMNS, 1, 512, 8)]
 GRADIENT = [
     Shape(16, 32, 0, 4),
     Shape(32, 16, 0, 4),
     Shape(128, 4, 0, 4),
-    Shape(512, 16, 16, 4),
-    Shape(8192, 1, 128, 2),
-    Shape(MAX_COLUMNS, 1, 512, 8),
+    Shape(4096, 4, 64, 4),
+    Shape(MAX_COLUMNS, 1, 512, 4),
 ]
 # Wide rows that cannot be read 16 bytes at a time need a register for each address.
 STRIDED = Shape(MAX_COLUMNS, 8, 16, 4)
