@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from socrates_fast.metrics import Meter
 from socrates_fast.training.augment import Augmenter
@@ -40,7 +39,7 @@ class Trainer:
         if config.channels_last:
             model.to(memory_format=torch.channels_last)
         self.method = Method(config, model, len(train), full_batch).to(device)
-        self.forward = DistributedDataParallel(self.method) if world.size > 1 else self.method
+        self.forward = world.parallel(self.method)
         self.optimizer = torch.optim.SGD(
             model.parameters(),
             config.lr,

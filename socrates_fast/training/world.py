@@ -1,15 +1,18 @@
 """The processes that train together: one, or those that torchrun started."""
 
+import importlib
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
 
@@ -19,6 +22,23 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
+    _wrappers: list[DistributedDataParallel] = field(default_factory=list, init=False, compare=False)
+
+    def parallel(self, module: torch.nn.Module) -> Callable[..., Tensor]:
+        """`module` with its gradients averaged over the ranks, for use until `leave`."""
+        if self.size == 1:
+            return module
+        self._wrappers.append(DistributedDataParallel(module))
+        return weakref.proxy(self._wrappers[-1])
+
+    def leave(self) -> None:
+        """End the process group and its threads, which stop only when nothing holds the group.
+
+        A gloo thread needs the GIL to drop a tensor. If it asks while Python exits, the process aborts.
+        If a wrapper is the last holder, torch 2.11 waits for that thread with the GIL held, and hangs.
+        """
+        self._wrappers.clear()
+        dist.destroy_process_group()
 
     def from_first(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0 while the others wait, and give every rank its result or its refusal."""
@@ -74,12 +94,15 @@ def join(device_name: str) -> Iterator[World]:
     if size == 1:
         yield World(device)
         return
+    # torch imports this late, and its default arguments would then keep the group for good.
+    importlib.import_module("torch.distributed.nn")
     # The others wait while rank 0 downloads a data set, which can outlast NCCL's ten minutes.
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+    world = World(device, dist.get_rank(), size)
     try:
-        yield World(device, dist.get_rank(), size)
+        yield world
     finally:
-        dist.destroy_process_group()
+        world.leave()
 
 
 def _device(name: str, local_rank: int | None) -> torch.device:

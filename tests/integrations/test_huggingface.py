@@ -1,5 +1,6 @@
 """The two ranks run this file as a script, and a test reads what they leave."""
 
+import os
 import random
 import shutil
 import sys
@@ -206,3 +207,5 @@ if __name__ == "__main__":
     accumulated = trained(make_trainer(folder, criterion, gradient_accumulation_steps=5, **options))
     results = {"unbroken": unbroken, "resumed": resumed, "accumulated": accumulated}
     torch.save(results, folder / f"rank{torch.distributed.get_rank()}.pt")
+    # The framework keeps its group, whose threads can abort a Python that is exiting: see `World.leave`.
+    os._exit(0)

@@ -1,5 +1,6 @@
 """The two ranks run this file as a script, and a test reads what they leave."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -138,3 +139,5 @@ if __name__ == "__main__":
         "frozen": fit(frozen(), 3, **ranks).criterion.targets,
     }
     torch.save(results, folder / f"rank{torch.distributed.get_rank()}.pt")
+    # The framework keeps its group, whose threads can abort a Python that is exiting: see `World.leave`.
+    os._exit(0)

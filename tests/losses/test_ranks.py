@@ -190,3 +190,5 @@ def test_meters_with_other_settings_refuse_to_sync(seen):
 
 if __name__ == "__main__":
     work(Path(sys.argv[1]), int(sys.argv[2]))
+    # torch keeps the group, whose threads can abort a Python that is exiting: see `World.leave`.
+    os._exit(0)

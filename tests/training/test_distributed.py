@@ -14,11 +14,12 @@ import torch.distributed as dist
 
 from socrates_fast.training import loop
 from socrates_fast.training.run import Run
+from socrates_fast.training.world import join
 
 SETTINGS = {"epochs": 3, "batch_size": 32, "flip": True, "device": "cpu", "lr": 0.02}
 
 
-def work(folder, data):
+def train_and_resume(folder, data):
     record, rank = loop._record, os.environ["RANK"]
 
     def stop_in_epoch_three(trainer, run, history):
@@ -31,9 +32,9 @@ def work(folder, data):
         torch.save(trainer.checkpoint({}).tensors, folder / f"{trainer.config.loss}-{rank}.pt")
 
     # One group serves all these runs: a second rendezvous in the same processes is not reliable.
-    dist.init_process_group("gloo")
     quiet = {"init_process_group": mock.Mock(), "destroy_process_group": mock.Mock()}
     with (
+        join("cpu"),
         mock.patch.multiple(dist, **quiet),
         mock.patch.multiple(loop, report_plots=mock.Mock(), history_plot=mock.Mock()),
     ):
@@ -49,7 +50,22 @@ def work(folder, data):
             loop.train(folder / f"{loss}-resumed", resume=True)
         with pytest.raises(ValueError, match="already holds a run"):
             loop.train(folder / "socrates", **SETTINGS)
-    dist.destroy_process_group()
+
+
+def count_gloo_threads(folder, data):
+    counts = []
+
+    def count():
+        counts.append(sum("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm")))
+
+    def leave(destroy=dist.destroy_process_group):
+        count()
+        destroy()
+        count()
+
+    with mock.patch.object(dist, "destroy_process_group", leave):
+        loop.train(folder / "run", **SETTINGS | {"data": data, "epochs": 1})
+    (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(counts))
 
 
 def torchrun(*arguments, cwd):
@@ -64,12 +80,20 @@ def torchrun(*arguments, cwd):
 
 
 def test_ranks_agree_and_resume_bit_for_bit(tmp_path, blobs, assert_same_run):
-    torchrun(__file__, tmp_path, blobs, cwd=tmp_path)
+    torchrun(__file__, "train_and_resume", tmp_path, blobs, cwd=tmp_path)
     first, second = (torch.load(tmp_path / f"socrates-{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     for loss in ("socrates", "ccl-sc"):
         assert_same_run(tmp_path / loss, tmp_path / f"{loss}-resumed")
         assert Run.open(tmp_path / loss).history()[-1]["train"]["accuracy"] > 0.6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_thread_of_the_group_outlives_it(tmp_path, blobs):
+    torchrun(__file__, "count_gloo_threads", tmp_path, blobs, cwd=tmp_path)
+    for rank in range(2):
+        before, after = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert before > after == 0
 
 
 def test_the_command_counts_each_sample_once(tmp_path, blobs):
@@ -87,4 +111,4 @@ def test_the_command_counts_each_sample_once(tmp_path, blobs):
 
 
 if __name__ == "__main__":
-    work(Path(sys.argv[1]), sys.argv[2])
+    globals()[sys.argv[1]](Path(sys.argv[2]), sys.argv[3])
