@@ -199,6 +199,17 @@ def test_bad_arrays_are_named(tmp_path, arrays, message):
         load(tmp_path / "d.npz")
 
 
+@pytest.mark.parametrize("shape", [(16, 32), (48, 16), (4, 8)])
+def test_an_array_is_resized_like_the_same_image_in_a_file(tmp_path, shape):
+    rows, columns = np.meshgrid(*(np.linspace(0, 255, side) for side in shape), indexing="ij")
+    pixels = np.stack([rows, columns, rows], -1).astype(np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    resized, _ = next(TensorSplit.of(pixels[None], [0], (8, 8)).in_order(1))
+    from_file = read_images([tmp_path / "a.png"], (8, 8)).permute(0, 3, 1, 2) / 255
+    # At the border Pillow blends in what was cropped away. Elsewhere it differs by rounding to bytes.
+    assert (resized - from_file)[..., 1:-1, 1:-1].abs().max() <= 1 / 255
+
+
 def test_an_archive_of_images_is_not_taken_for_arrays(tmp_path):
     archive = shutil.make_archive(tmp_path / "images", "zip", write_classes(tmp_path / "images"))
     with pytest.raises(ValueError, match="unpack"):

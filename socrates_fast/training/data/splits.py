@@ -54,9 +54,7 @@ class Split(ABC):
     def images(self, pixels: Tensor) -> Tensor:
         """Stored pixels as float images in [0, 1], of this split's shape."""
         images = (pixels / 255 if pixels.dtype == torch.uint8 else pixels).permute(0, 3, 1, 2)
-        if images.shape[2:] != self.shape[1:]:
-            images = F.interpolate(images, self.shape[1:], mode="bilinear", antialias=True)
-        return images
+        return images if images.shape[2:] == self.shape[1:] else _cover(images, self.shape[1:])
 
     def in_order(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Float images and their labels on the CPU, from the first row to the last."""
@@ -135,6 +133,15 @@ class FileSplit(Split, Dataset):
         # Names and sizes stand in for the pixels, which would take a pass over the data to read.
         files = "/".join(f"{path.name}:{path.stat().st_size}" for path in self.paths)
         return zlib.crc32(files.encode(errors="surrogateescape"), zlib.crc32(self.labels.numpy().data))
+
+
+def _cover(images: Tensor, size: Size) -> Tensor:
+    """Crop centrally and scale, as `read_images` does to the files that the trained model is given."""
+    scale = min(have / want for have, want in zip(images.shape[2:], size, strict=True))
+    for dim, side in enumerate(size, 2):
+        kept = max(1, round(side * scale))
+        images = images.narrow(dim, (images.shape[dim] - kept) // 2, kept)
+    return F.interpolate(images, size, mode="bilinear", antialias=True)
 
 
 def _send(pixels: Tensor, index: Tensor, device: torch.device) -> Batch:
