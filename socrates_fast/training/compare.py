@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from socrates_fast.metrics import COVERAGE_GRID, RiskCoverage, Score, evaluate, scores
+from socrates_fast.metrics.scores import score_names
 from socrates_fast.plots import history_plot, risk_coverage_plot
 from socrates_fast.predictions import load_predictions
 from socrates_fast.selection import fit_temperature
 from socrates_fast.training.groups import Group
 from socrates_fast.training.run import Run, held_out
 
-SCORES: tuple[Score, ...] = ("confidence", "gap", "idk")
 _FIGURES = ("accuracy", "ece", "mce", "nll", "brier", "mean_idk")
 
 
@@ -125,7 +125,7 @@ def draw(groups: Sequence[Group], folder: Path, split: str = "test") -> list[Pat
             logits, labels = _predictions(run, split)
             scanned.append(scores(logits, idk=run.idk, temperature=_temperature(run, group.scaled)))
             correct.append(scanned[-1].prediction == labels)
-        for score in SCORES if group.runs[0].idk else SCORES[:2]:
+        for score in score_names(group.runs[0].idk):
             keys = torch.cat([_ranks(seed.key(score)) for seed in scanned])
             curves[score][group.label] = RiskCoverage.from_keys(keys, torch.cat(correct))
     for score, overlaid in curves.items():

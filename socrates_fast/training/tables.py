@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from socrates_fast.training.compare import SCORES
+from socrates_fast.metrics.scores import score_names
 
 
 class Table(NamedTuple):
@@ -60,7 +60,7 @@ def tables(comparison: dict[str, Any]) -> Iterator[Table]:
             ],
         )
     for note, figures in (("", methods), (", idk competing", rivals)):
-        for score in SCORES:
+        for score in score_names(idk=True):
             curves = {label: m["selective"][score] for label, m in figures.items() if score in m["selective"]}
             if curves:
                 rows = [
