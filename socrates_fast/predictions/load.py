@@ -156,11 +156,12 @@ def _check(
             raise ValueError(f"its idk column must be the last, but {classes[-1]!r} is")
         classes = [*classes, "idk"][: columns - idk]
     if labels is not None:
-        spellings = [] if classes is None else [classes]
+        flat, spellings = np.asarray(labels).reshape(-1), [] if classes is None else [classes]
         if contents.headers and classes is not None:
             # A last column named `idk` shares no prefix with the others, declared or not.
             spellings += [undecorated(classes), [*undecorated(classes[:-1]), classes[-1]]]
-        flat = np.asarray(labels).reshape(-1)
+            # Numbered headers need not be in order (p1, p10, p2), so a number is tried as a name first.
+            flat = arrays.as_text(flat.astype(np.int8) if flat.dtype == bool else flat)
         labels, names = encode_labels(flat, columns - idk, spellings, idk=idk, first_row=first_row)
         classes = names or classes
     return Predictions(values, labels, contents.kind or "logits", idk, classes)

@@ -202,6 +202,15 @@ def test_a_bad_table_is_refused_with_its_cause(read, text, message):
         read(text, kind="probs")
 
 
+@pytest.mark.parametrize("dtype", [np.int64, np.float32, bool])
+@pytest.mark.parametrize("header", ["p1,p0", "1,0", "dog,cat"])
+def test_labels_in_an_array_find_their_column_as_those_in_a_table_do(read, tmp_path, header, dtype):
+    np.save(tmp_path / "y.npy", np.array([1, 1, 0], dtype))
+    table = f"{header}\n0.75,0.25\n0.5,0.5\n0.125,0.875\n"
+    labels = read(table, kind="probs", idk=False, labels=tmp_path / "y.npy").labels
+    assert labels.tolist() == ([1, 1, 0] if header == "dog,cat" else [0, 0, 1])
+
+
 def test_the_kind_is_never_guessed(read):
     with pytest.raises(ValueError, match="--kind logits or --kind probs"):
         read(CLEAN)
