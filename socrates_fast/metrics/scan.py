@@ -1,7 +1,7 @@
 """The one read of the logits that every metric starts from."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,8 @@ from socrates_fast.backends import Backend, check_backend, kernels, resolve
 from socrates_fast.metrics import inputs, oracle
 from socrates_fast.metrics.inputs import Array, Kind
 from socrates_kernels.interface import LAST_ROW, Field, Tally, check_temperature
+
+_untraced: dict[Callable, Callable] = {}  # Making a wrapper costs as much as scanning a small batch.
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,9 @@ class Scanner:
         if "torch._dynamo" in sys.modules:
             # A launcher works on addresses, which cannot be traced. `is_compiling` would miss the frames that
             # torch.compile runs as they are, and whose callees it still traces.
-            score_rows = torch.compiler.disable(score_rows)
+            if score_rows not in _untraced:
+                _untraced[score_rows] = torch.compiler.disable(score_rows)
+            score_rows = _untraced[score_rows]
         return score_rows(logits, labels, idk, temperature, tally, first_row, keep)
 
     def raise_fault(self, tally: Tally, outputs: Tensor, labels: Tensor | None, first_row: int) -> None:
