@@ -1,12 +1,13 @@
 import os
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from socrates_fast import backends
-from socrates_kernels.cpu import INSTRUCTION_SETS, CpuKernels
+from socrates_fast.verification import Engine
+from socrates_kernels.cpu import INSTRUCTION_SETS
 
 # Triton reads this when a kernel is defined, so it must be set before the kernels are imported.
 if not torch.cuda.is_available():
@@ -41,12 +42,11 @@ def _seed():
 
 
 @pytest.fixture(params=["reference", "cpu", *(f"cpu-{name}" for name in INSTRUCTION_SETS[1:]), "triton"])
-def backend(request, monkeypatch):
+def backend(request):
     """Each backend's name, and "cpu" again for each lesser instruction set that this processor runs."""
     name, _, instruction_set = request.param.partition("-")
-    if instruction_set:
-        monkeypatch.setitem(backends._loaded, "cpu", CpuKernels(instruction_set))
-    return name
+    with Engine(name, instruction_set=instruction_set or None).selected():
+        yield name
 
 
 @pytest.fixture
@@ -61,6 +61,25 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the shared data folder is absent")
     return folder
+
+
+@pytest.fixture
+def torchrun(tmp_path):
+    """Run a script or module in two processes, in the test's folder. Both must succeed."""
+    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
+    if sys.platform == "linux":
+        environment["GLOO_SOCKET_IFNAME"] = "lo"
+
+    def run(*arguments):
+        command = [sys.executable, *launch.split(), "--local-addr", "127.0.0.1", *map(str, arguments)]
+        result = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600
+        )
+        assert result.returncode == 0, result.stderr
+        return result
+
+    return run
 
 
 @pytest.fixture

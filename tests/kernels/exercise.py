@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import socrates_fast as sf
-from socrates_fast import backends
+from socrates_fast.verification import Engine
 
 SHAPES = [(1, 2), (17, 11), (130, 31), (33, 101), (130, 129), (19, 1001), (5, 4099), (2, 32001)]
 
@@ -45,9 +45,9 @@ if __name__ == "__main__":
     elif sys.argv[1] == "interpreter":
         exercise("cpu", [torch.bfloat16], "triton", SHAPES[:1])
     else:
-        from socrates_kernels.cpu import INSTRUCTION_SETS, CpuKernels
+        from socrates_kernels.cpu import INSTRUCTION_SETS
 
         for name in INSTRUCTION_SETS:
-            backends._loaded["cpu"] = CpuKernels(name)
-            exercise("cpu", [torch.float32, torch.float16, torch.bfloat16], "cpu")
+            with Engine("cpu", instruction_set=name).selected():
+                exercise("cpu", [torch.float32, torch.float16, torch.bfloat16], "cpu")
     print("every kernel ran")

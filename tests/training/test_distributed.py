@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -68,19 +67,8 @@ def count_gloo_threads(folder, data):
     (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(counts))
 
 
-def torchrun(*arguments, cwd):
-    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    command = [sys.executable, *launch.split(), "--local-addr", "127.0.0.1", *map(str, arguments)]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
-    if sys.platform == "linux":
-        environment["GLOO_SOCKET_IFNAME"] = "lo"
-    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stderr
-    return result
-
-
-def test_ranks_agree_and_resume_bit_for_bit(tmp_path, blobs, assert_same_run):
-    torchrun(__file__, "train_and_resume", tmp_path, blobs, cwd=tmp_path)
+def test_ranks_agree_and_resume_bit_for_bit(torchrun, tmp_path, blobs, assert_same_run):
+    torchrun(__file__, "train_and_resume", tmp_path, blobs)
     first, second = (torch.load(tmp_path / f"socrates-{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     for loss in ("socrates", "ccl-sc"):
@@ -89,16 +77,16 @@ def test_ranks_agree_and_resume_bit_for_bit(tmp_path, blobs, assert_same_run):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_no_thread_of_the_group_outlives_it(tmp_path, blobs):
-    torchrun(__file__, "count_gloo_threads", tmp_path, blobs, cwd=tmp_path)
+def test_no_thread_of_the_group_outlives_it(torchrun, tmp_path, blobs):
+    torchrun(__file__, "count_gloo_threads", tmp_path, blobs)
     for rank in range(2):
         before, after = json.loads((tmp_path / f"{rank}.json").read_text())
         assert before > after == 0
 
 
-def test_the_command_counts_each_sample_once(tmp_path, blobs):
+def test_the_command_counts_each_sample_once(torchrun, tmp_path, blobs):
     flags = ["--data", blobs, "--epochs", 3, "--batch-size", 32, "--device", "cpu", "--lr", 0, "--json"]
-    result = torchrun("-m", "socrates_fast", "train", *flags, cwd=tmp_path)
+    result = torchrun("-m", "socrates_fast", "train", *flags)
     (folder,) = (tmp_path / "runs").iterdir()
     run = Run.open(folder)
     assert json.loads(result.stdout)["n"] == 31
