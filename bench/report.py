@@ -54,6 +54,10 @@ def of_job(results: dict, *jobs: str) -> list[dict]:
     return [case for case in results["cases"] if case["job"] in jobs]
 
 
+def losses_in_first_dtype(results: dict) -> list[dict]:
+    return [case for case in of_job(results, "loss") if case["dtype"] == results["cases"][0]["dtype"]]
+
+
 def extra_memory(case: dict) -> str:
     """Small blocks reuse pages that the process already has, so only large ones show."""
     return (
@@ -135,7 +139,7 @@ def gpu_tables(results: dict) -> str:
 def headline(measured: dict[str, dict]) -> str:
     rows = []
     for name, results in measured.items():
-        losses = [case for case in of_job(results, "loss") if case["dtype"] == results["cases"][0]["dtype"]]
+        losses = losses_in_first_dtype(results)
         for case in losses[0], losses[-3], losses[-1]:
             rows.append([name, f"{shape(case)} {case['dtype']}", *(times(case, rival) for rival in RIVALS)])
     return table(["Hardware", "Logits", *RIVALS.values()], rows)
@@ -146,7 +150,7 @@ def chart(measured: dict[str, dict], path: Path) -> None:
     for axes, (title, results) in zip(
         figure.subplots(len(measured), squeeze=False)[:, 0], measured.items(), strict=True
     ):
-        losses = [case for case in of_job(results, "loss") if case["dtype"] == results["cases"][0]["dtype"]]
+        losses = losses_in_first_dtype(results)
         places, bars = np.arange(len(losses)), []
         for number, (name, colour) in enumerate(
             zip(RIVALS, (style.GREY, style.ORANGE, style.BLUE), strict=True)
