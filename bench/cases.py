@@ -6,7 +6,7 @@ import torch
 
 
 class Case(NamedTuple):
-    job: str  # loss, ece or curve
+    job: str  # loss, metered, ece or curve
     rows: int
     columns: int
     dtype: torch.dtype = torch.float32
@@ -38,3 +38,9 @@ GPU = [
 ]
 # Already out of cache, and timed again with ten times the rows.
 SCALED = [Case("loss", 16384, 1001), Case("loss", 1_000_000, 11), Case("ece", 1_000_000, 11)]
+# What every release can do, for timing one against another.
+AGAINST = [
+    *CPU,
+    *(case._replace(job="metered") for case in CPU if case.job == "loss"),
+    *(case._replace(dtype=torch.bfloat16) for case in CPU if case.job == "loss"),
+]
