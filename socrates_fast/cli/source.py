@@ -1,13 +1,20 @@
 """What `evaluate` and `threshold` share: their input flags, and a FILE or RUN opened as predictions."""
 
+import csv
+import functools
+import inspect
+import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from socrates_fast.cli.display import printable
+
 if TYPE_CHECKING:
     from socrates_fast.metrics import Scores
-    from socrates_fast.predictions import Confidences, Predictions
+    from socrates_fast.predictions import Confidences, Predictions, Summary
     from socrates_fast.selection import Vote
     from socrates_fast.training.run import Run
 
@@ -39,6 +46,55 @@ Labels = Annotated[
 ]
 Temperature = Annotated[float, typer.Option(help="Divide the logits by this.", rich_help_panel=_INPUT)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def _flag(value: type, metavar: str, help: str) -> Any:
+    return Annotated[value | None, typer.Option(metavar=metavar, help=help, rich_help_panel=_INPUT)]
+
+
+# A flag for each field of a Reading.
+_FLAGS = {
+    "idk": Idk,
+    "kind": Kind,
+    "labels": Labels,
+    "label": _flag(str, "NAME", "The column or array of true labels."),
+    "classes": _flag(str, "NAME,NAME,...", "The columns of the outputs, idk last; or their array."),
+    "positive": _flag(str, "CLASS", "The class whose probability, or log-odds, the one column is."),
+    "prediction": _flag(str, "NAME", "The column of predicted labels."),
+    "confidence": _flag(str, "NAME", "The column of the predicted label's probability."),
+    "correct": _flag(str, "NAME", "The column that says whether the prediction was right."),
+    "id": _flag(str, "NAME", "The column that names each row, and joins two files."),
+    "class_dim": _flag(int, "N", "For tokens or pixels, the dimension of the classes."),
+    "ignore_index": _flag(int, "N", "Leave out the rows with this label."),
+}
+
+
+def with_input_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show a command's parameter `reading` as the input flags, and gather them into it."""
+
+    @functools.wraps(command)
+    def flagged(**arguments: Any) -> None:
+        from socrates_fast.predictions import Reading
+
+        flags = {name: arguments.pop(name) for name in _FLAGS}
+        if flags["classes"] is not None:
+            flags["classes"] = tuple(next(csv.reader([flags["classes"]], skipinitialspace=True)))
+        command(reading=Reading(**flags), **arguments)
+
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != "reading"]
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in _FLAGS.items()
+    ]
+    flagged.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    flagged.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+    return flagged
+
+
+def announce(summary: "Summary") -> dict[str, Any]:
+    """Say on stderr what was read. Gives the same as an entry for the command's JSON."""
+    print(printable(str(summary)), file=sys.stderr)
+    return {"reading": summary.to_dict()}
 
 
 def open_run(source: Path, split: str | None, views: int | None) -> "Run | None":

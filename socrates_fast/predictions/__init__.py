@@ -2,12 +2,15 @@
 
 from socrates_fast.predictions.arrays import MAX_BYTES, save_predictions
 from socrates_fast.predictions.load import load_predictions, read_predictions, stream_predictions
+from socrates_fast.predictions.reading import Reading, Summary
 from socrates_fast.predictions.records import Confidences, Predictions
 
 __all__ = [
     "MAX_BYTES",
     "Confidences",
     "Predictions",
+    "Reading",
+    "Summary",
     "load_predictions",
     "read_predictions",
     "save_predictions",

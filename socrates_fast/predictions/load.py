@@ -1,7 +1,7 @@
 """Open a predictions file of any format, and check it."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from socrates_fast.predictions import arrays
 from socrates_fast.predictions.labels import encode_labels, undecorated
+from socrates_fast.predictions.reading import Reading, Summary
 from socrates_fast.predictions.records import Confidences, Contents, Kind, Predictions
 from socrates_fast.predictions.strays import IDK_NAME
 
@@ -18,7 +19,14 @@ MAX_ROWS = 50_000_000
 
 
 def read_predictions(
-    path: str | Path, *, labels: str | Path | None = None, idk: bool | None = None, kind: Kind | None = None
+    path: str | Path,
+    *,
+    labels: str | Path | None = None,
+    idk: bool | None = None,
+    kind: Kind | None = None,
+    reading: Reading | None = None,
+    keep: Sequence[str] = (),
+    require_labels: bool = True,
 ) -> Predictions | Confidences:
     """Read a file in the format that its suffix names.
 
@@ -26,6 +34,8 @@ def read_predictions(
     word. `kind` is needed for a table of class columns; a .npy file holds logits unless it says otherwise.
     """
     path = Path(path)
+    if reading is not None:
+        labels, idk, kind = reading.labels, reading.idk, reading.kind
     given = None if labels is None else _read_labels(Path(labels))
     with _opening(path) as suffix:
         contents: Contents | Confidences
@@ -54,19 +64,31 @@ def read_predictions(
 
 
 def load_predictions(
-    path: str | Path, *, labels: str | Path | None = None, idk: bool | None = None, kind: Kind | None = None
+    path: str | Path,
+    *,
+    labels: str | Path | None = None,
+    idk: bool | None = None,
+    kind: Kind | None = None,
+    reading: Reading | None = None,
 ) -> Predictions:
     """`read_predictions`, for a caller that needs every class's output. Labels may be absent."""
-    predictions = read_predictions(path, labels=labels, idk=idk, kind=kind)
+    predictions = read_predictions(path, labels=labels, idk=idk, kind=kind, reading=reading)
     if isinstance(predictions, Confidences):
         raise ValueError(f"{path} has only a predicted label and a confidence, not an output for each class")
     return predictions
 
 
 def stream_predictions(
-    path: str | Path, *, labels: str | Path | None, idk: bool | None = None, kind: Kind | None = None
+    path: str | Path,
+    *,
+    labels: str | Path | None = None,
+    idk: bool | None = None,
+    kind: Kind | None = None,
+    reading: Reading | None = None,
 ) -> Iterator[Predictions]:
     """Yield a .npy file and its labels in chunks of rows, in memory that does not grow with their size."""
+    if reading is not None:
+        labels, idk, kind = reading.labels, reading.idk, reading.kind
     if labels is None:
         raise ValueError("the predictions have no labels; give them with --labels FILE")
     path, given, highest = Path(path), _read_labels(Path(labels)), 0
@@ -164,7 +186,9 @@ def _check(
             flat = arrays.as_text(flat.astype(np.int8) if flat.dtype == bool else flat)
         labels, names = encode_labels(flat, columns - idk, spellings, idk=idk, first_row=first_row)
         classes = names or classes
-    return Predictions(values, labels, contents.kind or "logits", idk, classes)
+    kind = contents.kind or "logits"
+    summary = Summary("the file", first_row + values.shape[-2], Reading(kind=kind, idk=idk))
+    return Predictions(values, labels, kind, idk, classes, summary=summary)
 
 
 def _warn_of_probabilities(values: np.ndarray) -> None:

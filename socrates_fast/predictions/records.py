@@ -1,11 +1,10 @@
 """What a predictions file holds."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
 
 import numpy as np
 
-Kind = Literal["logits", "probs"]
+from socrates_fast.predictions.reading import Kind, Reading, Summary
 
 
 @dataclass(frozen=True)
@@ -23,9 +22,25 @@ class Contents:
     headers: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Rows:
+    """What any file gives beside the outputs: how it was read, and each row's id and kept columns as text."""
+
+    summary: Summary = field(default_factory=Summary)
+    ids: np.ndarray | None = None
+    kept: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def reading(self) -> Reading:
+        return self.summary.reading
+
+
 @dataclass(frozen=True)
-class Predictions:
-    """A model's outputs of shape (n, columns), or (views, n, columns). `classes` names the real classes."""
+class Predictions(Rows):
+    """A model's outputs. `classes` names the real classes.
+
+    They have shape (n, columns) or (views, n, columns); or, with a `class_dim`, that of tokens or pixels.
+    """
 
     values: np.ndarray
     known_labels: np.ndarray | None
@@ -35,20 +50,45 @@ class Predictions:
 
     @property
     def labels(self) -> np.ndarray:
-        """The int64 class of each row."""
+        """The int64 class of each row, or the `ignore_index`."""
         if self.known_labels is None:
             raise ValueError("the predictions have no labels; give them with --labels FILE")
         return self.known_labels
 
     @property
+    def has_views(self) -> bool:
+        return self.values.ndim == 3 and self.reading.class_dim is None
+
+    @property
     def originals(self) -> np.ndarray:
-        """The (n, columns) outputs for the inputs themselves, which are the first view."""
-        return self.values[0] if self.values.ndim == 3 else self.values
+        """The outputs for the inputs themselves, which are the first view."""
+        return self.values[0] if self.has_views else self.values
+
+    @property
+    def class_dim(self) -> int:
+        """The dimension of `originals` that holds the classes."""
+        return 1 if self.reading.class_dim is None else self.reading.class_dim
+
+    @property
+    def ignore_index(self) -> int | None:
+        return self.reading.ignore_index
+
+    @property
+    def columns(self) -> int:
+        """The number of outputs in a row, idk included."""
+        return self.originals.shape[self.class_dim]
 
 
 @dataclass(frozen=True)
-class Confidences:
-    """A table that gives only each row's confidence and whether its prediction was right."""
+class Confidences(Rows):
+    """A file that gives each row's predicted class and not every output.
 
-    confidence: np.ndarray
-    correct: np.ndarray
+    `confidence` is None where the file gives accuracy alone, and `correct` where it has no labels.
+    `predicted` and `known_labels` are positions in `classes`, where the file has them.
+    """
+
+    confidence: np.ndarray | None
+    correct: np.ndarray | None
+    predicted: np.ndarray | None = None
+    known_labels: np.ndarray | None = None
+    classes: list[str] | None = None
