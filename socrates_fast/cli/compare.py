@@ -24,9 +24,9 @@ def compare(
     """Group runs by method, and give the mean and standard deviation of each figure over seeds."""
     if markdown and as_json:
         raise ValueError("give --markdown or --json, not both")
-    from socrates_fast.training import compare as comparing
-    from socrates_fast.training.groups import find_runs, group_runs
-    from socrates_fast.training.tables import tables
+    from socrates_fast.runs import compare as comparing
+    from socrates_fast.runs.groups import find_runs, group_runs
+    from socrates_fast.runs.tables import tables
 
     groups = group_runs(find_runs(runs))
     comparison = comparing.compare(groups, split, bins)

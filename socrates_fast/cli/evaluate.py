@@ -11,8 +11,8 @@ from socrates_fast.cli import source as inputs
 
 if TYPE_CHECKING:
     from socrates_fast.metrics import Report
+    from socrates_fast.runs.run import Run
     from socrates_fast.selection import Ranking
-    from socrates_fast.training.run import Run
 
 EXACT_BYTES = 512 << 20
 _PROFILE_BINS = 10

@@ -23,8 +23,8 @@ def predict(
     """Give each image's class and confidence, and whether to accept it or abstain."""
     if as_csv and as_json:
         raise ValueError("give --csv or --json, not both")
-    from socrates_fast.training.deploy import Abstainer, image_files, predict_files
-    from socrates_fast.training.run import Run
+    from socrates_fast.runs.deploy import Abstainer, image_files, predict_files
+    from socrates_fast.runs.run import Run
 
     opened, files = Run.open(run), image_files(images)
     abstainer = Abstainer(opened, selector, views)

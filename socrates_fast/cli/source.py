@@ -15,8 +15,8 @@ from socrates_fast.cli.display import printable
 if TYPE_CHECKING:
     from socrates_fast.metrics import Scores
     from socrates_fast.predictions import Confidences, Predictions, Summary
+    from socrates_fast.runs.run import Run
     from socrates_fast.selection import Vote
-    from socrates_fast.training.run import Run
 
 # Spelled out here, because importing the library's would make --help load torch.
 KindName = Literal["logits", "probs"]
@@ -100,7 +100,7 @@ def announce(summary: "Summary") -> dict[str, Any]:
 def open_run(source: Path, split: str | None, views: int | None) -> "Run | None":
     """The run in a folder, or None for a file, which can have no splits and no model to run on views."""
     if source.is_dir():
-        from socrates_fast.training.run import Run
+        from socrates_fast.runs.run import Run
 
         run = Run.open(source)
         run.require_finished()

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     import numpy as np
 
     from socrates_fast.predictions import Confidences, Predictions
+    from socrates_fast.runs.run import Run
     from socrates_fast.selection import Fit, Selector
-    from socrates_fast.training.run import Run
 
     # Each certifying row's key, whether it is right, and the settings of the selector.
     Ranked = tuple[np.ndarray, np.ndarray, dict[str, Any]]

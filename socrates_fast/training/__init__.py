@@ -1,4 +1,4 @@
-"""The reference trainer. `loop.train` runs a `config.Config`; `run.Run` opens the folder it leaves.
+"""The reference trainer. `loop.train` trains with a `config.Config`, into a folder that `runs.run.Run` opens.
 
 Nothing is imported here, so that the command line can read the settings without importing torch.
 """

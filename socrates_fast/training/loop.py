@@ -10,14 +10,14 @@ from socrates_fast import backends
 from socrates_fast.metrics import Report, evaluate
 from socrates_fast.plots import history_plot, report_plots
 from socrates_fast.predictions import save_predictions
+from socrates_fast.runs.checkpoint import save_checkpoint
+from socrates_fast.runs.run import Run, check_unused, fresh_folder
 from socrates_fast.storage import write_json
-from socrates_fast.training.checkpoint import save_checkpoint
 from socrates_fast.training.config import Config
 from socrates_fast.training.data import Data, load_data
 from socrates_fast.training.models import build_model
 from socrates_fast.training.progress import Progress, preparing
 from socrates_fast.training.recipes import configure, reconfigure
-from socrates_fast.training.run import Run, check_unused, fresh_folder
 from socrates_fast.training.trainer import Diverged, Trainer
 from socrates_fast.training.world import World, join
 
@@ -51,7 +51,9 @@ def train(
             world.from_first(lambda: check_unused(run.folder))
         world.from_first(lambda: _begin(run, history, backend, world))
 
-        with Progress(run, trainer.steps_per_epoch, len(history), backend, world) as progress:
+        with Progress(
+            config, data, run.folder, trainer.steps_per_epoch, len(history), backend, world
+        ) as progress:
             _run_epochs(trainer, run, data, history, progress)
         logits = {
             name: trainer.predict(split).cpu() for name, split in data.splits.items() if name != "train"

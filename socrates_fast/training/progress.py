@@ -1,13 +1,15 @@
 """What a run shows on stderr: a line for each epoch and, on a terminal, a bar."""
 
 import time
+from pathlib import Path
 from typing import Any, Self
 
 import rich.progress
 from rich.console import Console
 from rich.status import Status
 
-from socrates_fast.training.run import Run
+from socrates_fast.training.config import Config
+from socrates_fast.training.data import Data
 from socrates_fast.training.world import World
 
 
@@ -21,8 +23,16 @@ def preparing(world: World) -> Status:
 
 
 class Progress:
-    def __init__(self, run: Run, steps_per_epoch: int, epochs_done: int, backend: str, world: World) -> None:
-        config = run.config
+    def __init__(
+        self,
+        config: Config,
+        data: Data,
+        folder: Path,
+        steps_per_epoch: int,
+        epochs_done: int,
+        backend: str,
+        world: World,
+    ) -> None:
         self.epochs = config.epochs
         self.console = _console(world)
         self.bar = rich.progress.Progress(
@@ -31,11 +41,11 @@ class Progress:
         self.task = self.bar.add_task(
             "training", total=config.epochs * steps_per_epoch, completed=epochs_done * steps_per_epoch
         )
-        sizes = ", ".join(f"{split['rows']:,} {name}" for name, split in run.splits.items())
+        sizes = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
         where = f"{world.size} × {world.device.type}" if world.size > 1 else world.device
-        images = f"{len(run.classes)} classes of {run.shape[1]}×{run.shape[2]} images"
+        images = f"{len(data.classes)} classes of {data.shape[1]}×{data.shape[2]} images"
         self._say(f"{config.loss}, {config.model}, {images}: {sizes}")
-        self._say(f"training on {where} with the {backend} backend into {run.folder}")
+        self._say(f"training on {where} with the {backend} backend into {folder}")
         if epochs_done:
             self._say(f"resuming after epoch {epochs_done}")
         self.started = time.perf_counter()

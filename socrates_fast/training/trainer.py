@@ -10,12 +10,12 @@ from torch import Tensor
 
 from socrates_fast.metrics import Meter
 from socrates_fast.training.augment import Augmenter
-from socrates_fast.training.checkpoint import Checkpoint
 from socrates_fast.training.config import Config
 from socrates_fast.training.data.splits import Split
 from socrates_fast.training.graph import Replayed
 from socrates_fast.training.methods import Method
 from socrates_fast.training.models import Classifier
+from socrates_fast.training.state import Checkpoint
 from socrates_fast.training.world import World
 
 Figures = dict[str, float | None]

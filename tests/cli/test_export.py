@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import socrates_fast as sf
+from socrates_fast.runs.run import Run
 from socrates_fast.selection import view_logits
-from socrates_fast.training.run import Run
 
 # Runs each file given on one image and then on the rest. A None in sys.modules makes an import fail.
 SERVER = """

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 import socrates_fast as sf
+from socrates_fast.runs.run import Run
 from socrates_fast.selection import view_logits
-from socrates_fast.training.run import Run
 
 ROWS = 40
 

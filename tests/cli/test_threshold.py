@@ -10,7 +10,7 @@ import socrates_fast as sf
 from socrates_fast import selection
 from socrates_fast.cli.threshold import ScoreName
 from socrates_fast.predictions import load_predictions
-from socrates_fast.training.run import Run
+from socrates_fast.runs.run import Run
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from socrates_fast.runs.run import Run
 from socrates_fast.training import loop
-from socrates_fast.training.run import Run
 from socrates_fast.training.world import join
 
 SETTINGS = {"epochs": 3, "batch_size": 32, "flip": True, "device": "cpu", "lr": 0.02}

@@ -15,9 +15,9 @@ import safetensors.torch
 import torch
 from PIL import Image
 
+from socrates_fast.runs.checkpoint import Checkpoint, save_checkpoint
+from socrates_fast.runs.run import Run
 from socrates_fast.training import loop
-from socrates_fast.training.checkpoint import Checkpoint, save_checkpoint
-from socrates_fast.training.run import Run
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run"
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from socrates_fast.runs.run import Run
 from socrates_fast.selection import VIEW_SCORES, SelectionScore, Selector, Views, vote
 from socrates_fast.storage import atomic
 from socrates_fast.training.data.images import find_images, read_images, warn_of_strays
-from socrates_fast.training.run import Run
 
 OUTPUTS = ["label", "confidence", "accept"]
 

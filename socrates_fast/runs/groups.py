@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from socrates_fast.training.run import Run
+from socrates_fast.runs.run import Run
 
 # In the order shown. Those that every plot has come first, so that a method keeps its colour.
 _NAMES = {

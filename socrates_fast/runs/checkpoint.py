@@ -3,7 +3,7 @@
 import json
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -11,21 +11,9 @@ import torch
 from torch import Tensor
 
 from socrates_fast.storage import atomic, check_format
+from socrates_fast.training.state import Checkpoint
 
 FORMAT, VERSION = "socrates-fast checkpoint", 1
-
-
-class Checkpoint(NamedTuple):
-    tensors: dict[str, Tensor]
-    record: dict[str, Any]
-
-    def part(self, prefix: str, like: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The tensors under `prefix`, which must have the names and shapes of those in `like`."""
-        found = {name.removeprefix(prefix): t for name, t in self.tensors.items() if name.startswith(prefix)}
-        for name in sorted(found.keys() | like.keys()):
-            if name not in found or name not in like or found[name].shape != like[name].shape:
-                raise ValueError(f"the checkpoint does not fit this run's config.json: see {prefix}{name}")
-        return found
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
