@@ -1,11 +1,14 @@
-"""Atomic writes and versioned JSON, for everything that the package stores."""
+"""Atomic writes and versioned formats, for everything that the package stores."""
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+Content = dict[str, Any]
 
 
 @contextmanager
@@ -25,28 +28,58 @@ def atomic(path: str | Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: str | Path, content: dict[str, Any]) -> None:
+def write_json(path: str | Path, content: Content) -> None:
     """Write strict JSON atomically."""
     with atomic(path) as partial:
         partial.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def check_format(content: Any, source: str | Path, kind: str, version: int) -> None:
-    """Refuse `content` unless it says that it is `kind`, in a version up to `version`."""
-    if not isinstance(content, dict) or content.get("format") != kind:
-        raise ValueError(f"{source} is not a {kind} file")
-    if content.get("version") not in range(1, version + 1):
-        raise ValueError(
-            f"{source} has format version {content.get('version')!r}, and this release reads up to "
-            f"{version}; upgrade socrates-fast"
-        )
+@dataclass(frozen=True)
+class Format:
+    """A kind of stored file, and the one way from any of its versions to today's.
 
+    The first of `upgrades` takes the content of version 1 to that of version 2, and so on. So to raise the
+    version, append a step.
 
-def read_json(path: str | Path, kind: str, version: int) -> dict[str, Any]:
-    """Read a JSON object whose "format" is `kind` and whose "version" is at most `version`."""
-    try:
-        content = json.loads(Path(path).read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged or not JSON: {error}") from error
-    check_format(content, path, kind, version)
-    return content
+    >>> sizes = Format("sizes", (lambda old: old | {"unit": "cm"},))
+    >>> sizes.upgrade({"format": "sizes", "version": 1, "width": 3}, "old.json")
+    {'format': 'sizes', 'version': 2, 'width': 3, 'unit': 'cm'}
+    """
+
+    name: str
+    upgrades: tuple[Callable[[Content], Content], ...] = ()
+
+    @property
+    def version(self) -> int:
+        return len(self.upgrades) + 1
+
+    @property
+    def stamp(self) -> Content:
+        """The keys that every file of this format is written with."""
+        return {"format": self.name, "version": self.version}
+
+    def upgrade(self, content: Any, source: str | Path) -> Content:
+        """`content`, as read from `source`, in today's version. Another format or a later one is refused."""
+        if not isinstance(content, dict) or content.get("format") != self.name:
+            raise ValueError(f"{source} is not a {self.name} file")
+        version = content.get("version")
+        if type(version) is not int or not 1 <= version <= self.version:
+            raise ValueError(
+                f"{source} has format version {version!r}, and this release reads up to {self.version}; "
+                "upgrade socrates-fast"
+            )
+        try:
+            for step in self.upgrades[version - 1 :]:
+                content = step(content)
+        except (KeyError, TypeError, AttributeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{source} is damaged: {cause}") from error
+        return content | self.stamp
+
+    def read_json(self, path: str | Path) -> Content:
+        """A JSON file of this format, in today's version."""
+        try:
+            content = json.loads(Path(path).read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is damaged or not JSON: {error}") from error
+        return self.upgrade(content, path)

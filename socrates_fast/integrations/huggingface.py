@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
 from socrates_fast.losses import FocalLoss, GamblersLoss, SATLoss, SocratesLoss
-from socrates_fast.storage import atomic, check_format
+from socrates_fast.storage import Format, atomic
 
 Criterion = SocratesLoss | SATLoss | GamblersLoss | FocalLoss
 
-STATE_FILE, FORMAT, VERSION = "criterion.safetensors", "socrates-fast criterion", 1
+STATE_FILE = "criterion.safetensors"
+FORMAT = Format("socrates-fast criterion")
 
 
 class SocratesTrainer(Trainer):
@@ -96,7 +97,8 @@ class SocratesTrainer(Trainer):
         self.criterion.sync()
         if self.args.should_save:
             with atomic(Path(output_dir, STATE_FILE)) as partial:
-                save_file(self.criterion.state_dict(), partial, {"format": FORMAT, "version": str(VERSION)})
+                header = {key: str(value) for key, value in FORMAT.stamp.items()}
+                save_file(self.criterion.state_dict(), partial, header)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
@@ -139,7 +141,7 @@ def _read_state(path: Path) -> dict[str, Tensor]:
             header = file.metadata() or {}
             version = header.get("version", "")
             header = {**header, "version": int(version) if version.isdecimal() else version}
-            check_format(header, path, FORMAT, VERSION)
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            return FORMAT.upgrade(header | {"state": state}, path)["state"]
     except SafetensorError as error:
         raise ValueError(f"cannot resume: {path} is damaged: {error}") from error

@@ -12,9 +12,10 @@ from socrates_fast.metrics.curves import COVERAGE_GRID, RiskCoverage
 from socrates_fast.metrics.inputs import Array, as_scored, check_count
 from socrates_fast.metrics.scan import Scanner
 from socrates_fast.metrics.table import format_report
+from socrates_fast.storage import Format
 from socrates_kernels.interface import Tally
 
-FORMAT, VERSION = "socrates-fast report", 1
+FORMAT = Format("socrates-fast report")
 MAX_BOOTSTRAP = 10_000
 LEVEL = 0.95
 _FIGURES = ("accuracy", "ece", "mce", "adaptive_ece", "nll", "brier", "aurc", "excess_aurc", "augrc")
@@ -137,8 +138,7 @@ class Report:
         """The content of report.json. What is undefined or infinite is None."""
         bins = self.calibration
         content = {
-            "format": FORMAT,
-            "version": VERSION,
+            **FORMAT.stamp,
             "n": self.n,
             **{name: getattr(self, name) for name in _FIGURES + _IDK_FIGURES},
             "aurc_bounds": self.aurc_bounds,

@@ -14,7 +14,7 @@ import numpy as np
 from socrates_fast import storage
 from socrates_fast.predictions.records import Contents, Kind
 
-FORMAT, VERSION = "socrates-fast predictions", 1
+FORMAT = storage.Format("socrates-fast predictions")
 MAX_BYTES = 4 << 30
 _KEYS = ("logits", "probs", "labels", "idk", "classes", "format", "version")
 # What NumPy and zipfile raise on bytes that are not what they should be.
@@ -30,8 +30,7 @@ def save_predictions(
         logits = logits.detach().cpu()
         logits = (logits.float() if logits.element_size() < 4 else logits).numpy()
     arrays = {
-        "format": FORMAT,
-        "version": VERSION,
+        **FORMAT.stamp,
         "logits": logits,
         "labels": labels.cpu().numpy() if hasattr(labels, "cpu") else labels,
         "idk": idk,
@@ -81,9 +80,9 @@ def read_npz(path: Path, kind: Kind | None) -> Contents:
         for key in set(_KEYS) & set(members):
             with _reading(".npz", OSError), archive.open(members[key]) as file:
                 arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
-    if str(arrays.get("format")) == FORMAT:
-        stamp = {"format": FORMAT, "version": np.asarray(arrays.get("version")).tolist()}
-        storage.check_format(stamp, "it", FORMAT, VERSION)
+    if str(arrays.get("format")) == FORMAT.name:
+        stamp = {"format": FORMAT.name, "version": np.asarray(arrays.get("version")).tolist()}
+        arrays = FORMAT.upgrade(arrays | stamp, "it")
     return _contents(arrays, list(members), kind)
 
 

@@ -10,17 +10,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from socrates_fast.storage import atomic, check_format
+from socrates_fast.storage import Format, atomic
 from socrates_fast.training.state import Checkpoint
 
-FORMAT, VERSION = "socrates-fast checkpoint", 1
+FORMAT = Format("socrates-fast checkpoint")
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     tensors = {name: tensor.detach().contiguous().cpu() for name, tensor in checkpoint.tensors.items()}
     header = {
-        "format": FORMAT,
-        "version": VERSION,
+        **FORMAT.stamp,
         "record": checkpoint.record,
         "checksum": _checksum(tensors, checkpoint.record),
     }
@@ -33,7 +32,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {}).get("socrates-fast", "null"))
-            check_format(header, path, FORMAT, VERSION)
+            FORMAT.upgrade(header, path)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged or not a checkpoint: {error}") from error

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from socrates_fast import __version__
+from socrates_fast.metrics.report import FORMAT as REPORT_FORMAT
 from socrates_fast.runs.checkpoint import Checkpoint, load_checkpoint
-from socrates_fast.storage import atomic, read_json, write_json
+from socrates_fast.storage import Format, atomic, write_json
 from socrates_fast.training.config import MAX_SIDE, Config
 from socrates_fast.training.data import Data, load_data
 from socrates_fast.training.models import Classifier, build_model
 
-FORMAT, VERSION = "socrates-fast run", 1
+FORMAT = Format("socrates-fast run")
 _PARTIAL = ".*.partial.*"
 
 
@@ -44,7 +45,7 @@ class Run:
         path = Path(folder) / "config.json"
         if not path.is_file():
             raise ValueError(f"{folder} is not a run folder: it has no config.json")
-        stored = read_json(path, FORMAT, VERSION)
+        stored = FORMAT.read_json(path)
         try:
             settings = {setting.name: stored[setting.name] for setting in fields(Config)}
             settings |= {"backend": stored["backend_requested"], "extra_test": tuple(stored["extra_test"])}
@@ -74,8 +75,7 @@ class Run:
         }
         versions |= {name: metadata.version(name) for name in ("numpy", "torchvision")}
         content = {
-            "format": FORMAT,
-            "version": VERSION,
+            **FORMAT.stamp,
             **asdict(self.config),
             "backend": backend,
             "backend_requested": self.config.backend,
@@ -116,6 +116,11 @@ class Run:
             raise ValueError(
                 f"{self.folder} is unfinished; run socrates-fast train --resume --out {self.folder}"
             )
+
+    def report(self) -> dict[str, Any]:
+        """The figures on the test set, as `Report.to_dict` gives them."""
+        self.require_finished()
+        return REPORT_FORMAT.read_json(self.report_path)
 
     def history(self) -> list[dict[str, Any]]:
         path = self.folder / "history.jsonl"

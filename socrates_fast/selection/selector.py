@@ -21,7 +21,7 @@ from socrates_fast.selection.voting import MAX_VIEWS, VIEW_SCORES, ViewScore, Vo
 from socrates_kernels.interface import MAX_COLUMNS, check_temperature
 
 SelectionScore = Literal[Score, ViewScore]
-FORMAT, VERSION = "socrates-fast selector", 1
+FORMAT = storage.Format("socrates-fast selector")
 _SETTINGS = ("idk", "score", "kind", "temperature", "columns", "views", "flip", "classes")
 
 
@@ -176,8 +176,7 @@ class Selector(nn.Module):
         """The content of the JSON file. JSON has no infinity, so such a key is "inf" or "-inf"."""
         key = self.threshold_key
         return {
-            "format": FORMAT,
-            "version": VERSION,
+            **FORMAT.stamp,
             "threshold": self.threshold,
             "threshold_key": key if math.isfinite(key) else str(key),
             **{name: getattr(self, name) for name in _SETTINGS},
@@ -191,7 +190,7 @@ class Selector(nn.Module):
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Read a selector that `save` wrote. It accepts exactly the same rows."""
-        content = storage.read_json(path, FORMAT, VERSION)
+        content = FORMAT.read_json(path)
         try:
             if not (isinstance(content["idk"], bool) and isinstance(content["flip"], bool)):
                 raise ValueError("idk and flip must be true or false")

@@ -169,7 +169,7 @@ def test_a_checkpoint_resumes_only_from_sound_targets(tmp_path):
     damages = {
         "is damaged": lambda: path.write_bytes(path.read_bytes()[:-9]),
         "is not a socrates-fast criterion file": lambda: save_file(state, path),
-        "format version 2": lambda: save_file(state, path, {"format": FORMAT, "version": "2"}),
+        "format version 2": lambda: save_file(state, path, {"format": FORMAT.name, "version": "2"}),
         "is missing": path.unlink,
     }
     for message, damage in damages.items():
