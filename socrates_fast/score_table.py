@@ -1,0 +1,52 @@
+"""Every score, in one table. It imports no torch, so that the command line's help can read it."""
+
+from typing import Literal, NamedTuple
+
+
+class ScoreEntry(NamedTuple):
+    """A score's ranking key is called NAME_key: in the oracle, the kernels, `Scores` and `Vote`."""
+
+    title: str
+    over_views: bool = False
+    needs_idk: bool = False
+    on_request: bool = False  # It costs passes of its own, so no report or meter has it unasked.
+    fewest_classes: int = 1
+
+
+SCORES = {
+    "confidence": ScoreEntry("Confidence"),
+    "gap": ScoreEntry("Gap"),
+    "idk": ScoreEntry("1 − idk probability", needs_idk=True),
+    "pnorm": ScoreEntry("Top logit over the p-norm", on_request=True, fewest_classes=3),
+    "min_confidence": ScoreEntry("Least confidence over views", over_views=True),
+    "min_gap": ScoreEntry("Least gap over views", over_views=True),
+    "gap_at_min_confidence": ScoreEntry("Gap at the least confidence", over_views=True),
+}
+# The same names, for a type checker.
+Score = Literal["confidence", "gap", "idk", "pnorm"]
+ViewScore = Literal["min_confidence", "min_gap", "gap_at_min_confidence"]
+
+ROW_SCORES = tuple(name for name, entry in SCORES.items() if not entry.over_views)
+VIEW_SCORES = tuple(name for name, entry in SCORES.items() if entry.over_views)
+
+
+def score_names(idk: bool) -> tuple[str, ...]:
+    """The scores that every scan gives for such a model, in the order of a tally's ranking bins."""
+    return tuple(
+        name for name in ROW_SCORES if not SCORES[name].on_request and (idk or not SCORES[name].needs_idk)
+    )
+
+
+def check_score(score: str, idk: bool, *, views: bool = False, classes: int | None = None) -> None:
+    """Refuse a score that such a model lacks. With `views`, the scores over views count too."""
+    names = tuple(SCORES) if views else ROW_SCORES
+    if score not in names:
+        raise ValueError(f"score is {score!r}; it must be one of {', '.join(names)}")
+    entry = SCORES[score]
+    if entry.needs_idk and not idk:
+        raise ValueError(f"the {score} score needs a model with an idk output; use confidence or gap")
+    if classes is not None and classes < entry.fewest_classes:
+        raise ValueError(
+            f"the {score} score is constant for {classes} classes, and needs {entry.fewest_classes}; "
+            "use confidence"
+        )
