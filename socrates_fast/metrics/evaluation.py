@@ -1,11 +1,15 @@
 """The whole report, exact, from predictions that are all at hand."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
 from socrates_fast.backends import Backend
 from socrates_fast.metrics.calibration import MAX_BINS, Calibration
+from socrates_fast.metrics.confusion import Confusion
 from socrates_fast.metrics.curves import RiskCoverage
-from socrates_fast.metrics.inputs import Array, Kind, check_count
+from socrates_fast.metrics.inputs import Array, Kind, as_tensor, check_count
 from socrates_fast.metrics.report import MAX_BOOTSTRAP, Report
 from socrates_fast.metrics.scan import Scanner
 from socrates_fast.metrics.scores import KEY_FIELDS, score_names
@@ -23,15 +27,18 @@ def evaluate(
     kind: Kind = "logits",
     temperature: float = 1.0,
     backend: Backend = "auto",
+    classes: Sequence[str] | None = None,
 ) -> Report:
     """Accuracy, calibration and risk-coverage for each score, from one read of the logits.
 
-    With `bootstrap` resamples of the rows, drawn from `seed`, the report has 95% intervals.
+    With `bootstrap` resamples of the rows, drawn from `seed`, the report has 95% intervals. `classes` names
+    the real classes.
     """
     check_count("bins", bins, 1, MAX_BINS)
     check_count("bootstrap", bootstrap, 0, MAX_BOOTSTRAP)
-    scanner, names = Scanner(idk, kind, temperature, backend), score_names(idk)
-    keep: list[Field] = ["correct", *(KEY_FIELDS[name] for name in names)]
+    scanner = Scanner(idk, kind, temperature, backend)
+    names = score_names(idk)
+    keep: list[Field] = ["prediction", "correct", *(KEY_FIELDS[name] for name in names)]
     if bootstrap:
         keep += ["confidence", "nll", "brier"]
     tally, fields = scanner.scan(logits, labels, bins=bins, full=True, keep=keep)
@@ -48,4 +55,9 @@ def evaluate(
             brier=drawn["brier"].double().mean().item(),
         )
 
-    return Report.from_tally(tally, curves, scanner).with_intervals(resampled, bootstrap, seed)
+    truth = as_tensor(labels, "labels").cpu().long().numpy()
+    confusion = Confusion.of(
+        fields.pop("prediction").cpu().numpy(), truth, np.shape(logits)[1] - idk, classes
+    )
+    report = replace(Report.from_tally(tally, curves, scanner), confusion=confusion)
+    return report.with_intervals(resampled, bootstrap, seed)

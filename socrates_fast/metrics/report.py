@@ -8,8 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from socrates_fast.metrics.calibration import Calibration
+from socrates_fast.metrics.confusion import Confusion
 from socrates_fast.metrics.curves import COVERAGE_GRID, RiskCoverage
 from socrates_fast.metrics.inputs import Array, as_scored, check_count
+from socrates_fast.metrics.resampling import resampled_rows
 from socrates_fast.metrics.scan import Scanner
 from socrates_fast.metrics.table import format_report
 from socrates_fast.storage import Format
@@ -28,6 +30,7 @@ class Report:
 
     `aurc`, `excess_aurc` and `augrc` are those of the confidence; `curves` has every score's. The figures
     `…_with_idk` follow the Socrates authors: idk competes with the classes, and its win is an error.
+    For tokens or pixels, `samples` is the number of samples that have a row that counts.
     """
 
     calibration: Calibration
@@ -40,14 +43,22 @@ class Report:
     temperature: float = 1.0
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     resamples: int = 0
+    confusion: Confusion | None = None
+    samples: int | None = None
 
     @classmethod
     def from_tally(cls, tally: Tally, curves: dict[str, RiskCoverage], scanner: Scanner) -> Self:
         calibration = Calibration.from_tally(tally)
         nll, brier, mean_idk = (tally.totals[:3] / int(calibration.count.sum())).tolist()
-        mean_idk, with_idk = (mean_idk, Calibration.from_tally(tally, 1)) if scanner.idk else (None, None)
         return cls(
-            calibration, curves, nll, brier, mean_idk, with_idk, scanner.kind, float(scanner.temperature)
+            calibration,
+            curves,
+            nll,
+            brier,
+            mean_idk=mean_idk if scanner.idk else None,
+            calibration_with_idk=Calibration.from_tally(tally, 1) if scanner.idk else None,
+            kind=scanner.kind,
+            temperature=float(scanner.temperature),
         )
 
     @classmethod
@@ -64,12 +75,21 @@ class Report:
 
         return of(slice(None)).with_intervals(of, bootstrap, seed)
 
-    def with_intervals(self, report_of: Callable[[np.ndarray], "Report"], resamples: int, seed: int) -> Self:
-        """Add percentile intervals, given the function from row numbers to the report of those rows."""
+    def with_intervals(
+        self,
+        report_of: Callable[[np.ndarray], "Report"],
+        resamples: int,
+        seed: int,
+        sizes: np.ndarray | None = None,
+    ) -> Self:
+        """Add percentile intervals, given the function from row numbers to the report of those rows.
+
+        With `sizes`, the number of rows of each sample, whole samples are drawn.
+        """
         if not resamples:
             return self
-        random, names = np.random.default_rng(seed), [x for x in _FIGURES if getattr(self, x) is not None]
-        reports = (report_of(random.integers(self.n, size=self.n)) for _ in range(resamples))
+        names = [name for name in _FIGURES if getattr(self, name) is not None]
+        reports = map(report_of, resampled_rows(self.n if sizes is None else sizes, resamples, seed))
         figures = [[getattr(report, name) for name in names] for report in reports]
         # No interpolation, which would make NaN of an infinite NLL.
         ends = np.quantile(figures, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0, method="nearest").T.tolist()
@@ -100,7 +120,8 @@ class Report:
         """ECE in bins of equal count, with ties kept together. It needs every row."""
         if self.binned:
             return None
-        curve, bins = self.curves["confidence"], len(self.calibration.count)
+        curve = self.curves["confidence"]
+        bins = len(self.calibration.count)
         rows, wrong = (np.diff(total, prepend=0)[::-1] for total in (curve.accepted, curve.errors))
         surplus = (rows - wrong - rows * curve.threshold[::-1]).cumsum()
         ends = np.searchsorted(rows.cumsum(), -(-self.n * np.arange(1, bins + 1) // bins))
@@ -140,6 +161,7 @@ class Report:
         content = {
             **FORMAT.stamp,
             "n": self.n,
+            "samples": self.samples,
             **{name: getattr(self, name) for name in _FIGURES + _IDK_FIGURES},
             "aurc_bounds": self.aurc_bounds,
             "binned": self.binned,
@@ -160,12 +182,30 @@ class Report:
             if self.resamples
             else None,
         }
-        return _strict(content)
+        return _strict(content) | {"classes": self.confusion and self.confusion.to_list()}
 
     def __str__(self) -> str:
         return format_report(self.to_dict(), infinite_nll=self.nll == math.inf)
 
     __repr__ = __str__
+
+
+@dataclass(frozen=True, eq=False)
+class AccuracyReport:
+    """What predicted classes give without a confidence. Its JSON has a report's keys, most of them None."""
+
+    n: int
+    accuracy: float
+    confusion: Confusion | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        absent = ("samples", "aurc_bounds", "conventions", "calibration", "scores", "bootstrap")
+        content = FORMAT.stamp | dict.fromkeys(("n", *_FIGURES, *_IDK_FIGURES, *absent))
+        classes = self.confusion and self.confusion.to_list()
+        return content | {"n": self.n, "accuracy": self.accuracy, "binned": False, "classes": classes}
+
+    def __str__(self) -> str:
+        return format_report(self.to_dict())
 
 
 def _accuracy(calibration: Calibration) -> float:

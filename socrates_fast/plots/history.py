@@ -33,7 +33,8 @@ def history_plot(histories: Mapping[str, History], path: str | Path) -> Path:
     """
     figure = style.new_figure(10, 5.6)
     panels = iter(figure.subplots(2, 3).flat)
-    drawn, alone = set(), len(histories) == 1
+    drawn = set()
+    alone = len(histories) == 1
     colours = {split: style.colour(number) for number, split in enumerate(_SPLITS)}
     for name, title in _PANELS.items():
         lines = [

@@ -59,7 +59,8 @@ def _panels(rankings: Mapping[str, Ranking]) -> Figure:
 
 
 def _draw_profile(axes: Axes, profile: Profile) -> list[Artist]:
-    left, width = profile.edges[:-1], np.diff(profile.edges)
+    left = profile.edges[:-1]
+    width = np.diff(profile.edges)
     right = axes.bar(left + 0.3 * width, profile.right, 0.4 * width, color=style.BLUE)
     wrong = axes.bar(left + 0.7 * width, profile.wrong, 0.4 * width, color=style.ORANGE)
     steps = axes.stairs(profile.accuracy, profile.edges, baseline=None, color=style.RED, linewidth=1.8)
@@ -72,7 +73,8 @@ def _overlay(rankings: Mapping[str, Ranking]) -> Figure:
     figure = style.new_figure(10, 4.6)
     profiles, curves = figure.subplots(1, 2)
     for number, ranking in enumerate(rankings.values()):
-        edges, accuracy = ranking.profile.edges, ranking.profile.accuracy
+        edges = ranking.profile.edges
+        accuracy = ranking.profile.accuracy
         profiles.plot((edges[:-1] + edges[1:]) / 2, accuracy, marker="o", ms=3, **style.line(number))
     profiles.plot([0, 1], [0, 1], "--", color="black", linewidth=0.9)
     profiles.set(xlim=(0, 1), ylim=(0, 1.02))

@@ -12,13 +12,19 @@ from matplotlib.ticker import NullLocator, PercentFormatter
 
 from socrates_fast.metrics import Calibration, Report, RiskCoverage
 from socrates_fast.plots import style
+from socrates_fast.plots.confusion import confusion_plot
 
 _MAX_POINTS = 2000
 
 
 def report_plots(report: Report, folder: str | Path, format: str = "png") -> list[Path]:
-    """Write reliability.png, and risk_coverage.png with a curve for each score."""
+    """Write confusion.png if the report has classes, reliability.png, and risk_coverage.png."""
     return [
+        *(
+            [confusion_plot(report.confusion, Path(folder) / f"confusion.{format}")]
+            if report.confusion
+            else []
+        ),
         reliability_plot(report.calibration, Path(folder) / f"reliability.{format}"),
         risk_coverage_plot(report.curves, Path(folder) / f"risk_coverage.{format}"),
     ]
@@ -34,8 +40,8 @@ def risk_coverage_plot(curves: Mapping[str, RiskCoverage], path: str | Path) -> 
     crowded = len(curves) > 4  # A long legend would cover the curves, so it goes below them.
     figure = style.new_figure(5.2, 3.8 + crowded * 0.2 * len(curves))
     axes = figure.subplots()
-    owner, place = (figure, "outside lower center") if crowded else (axes, "upper left")
-    style.legend(owner, *draw_risk_coverage(axes, curves), loc=place)
+    place = "outside lower center" if crowded else "upper left"
+    style.legend(figure if crowded else axes, *draw_risk_coverage(axes, curves), loc=place)
     return style.save(figure, path)
 
 
@@ -43,8 +49,10 @@ def reliability_figure(calibration: Calibration) -> Figure:
     figure = style.new_figure(4.4, 5.4)
     above, below = figure.subplots(2, sharex=True, height_ratios=(3.4, 1))
     filled = calibration.count > 0
-    accuracy, confidence = calibration.accuracy[filled], calibration.confidence[filled]
-    left, width = calibration.edges[:-1][filled], np.diff(calibration.edges)[filled]
+    accuracy = calibration.accuracy[filled]
+    confidence = calibration.confidence[filled]
+    left = calibration.edges[:-1][filled]
+    width = np.diff(calibration.edges)[filled]
     shape: dict[str, Any] = {"width": width, "align": "edge", "linewidth": min(0.6, 20 / len(filled))}
 
     bars = above.bar(left, accuracy, color=style.BLUE, edgecolor="white", **shape)
@@ -71,7 +79,8 @@ def draw_risk_coverage(axes: Axes, curves: Mapping[str, RiskCoverage]) -> tuple[
     top = 0.0
     for number, curve in enumerate(curves.values()):
         shown = np.unique(np.searchsorted(curve.coverage, np.linspace(0, curve.coverage[-1], _MAX_POINTS)))
-        coverage, risk = curve.coverage[shown], curve.risk[shown]
+        coverage = curve.coverage[shown]
+        risk = curve.risk[shown]
         # A point's risk holds back to the point before it, which makes the area under the line the AURC.
         handles += axes.step(np.r_[0, coverage], np.r_[risk[0], risk], where="pre", **style.line(number))
         # One early error among a handful of rows would otherwise set the scale.

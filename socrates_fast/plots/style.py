@@ -13,10 +13,17 @@ from matplotlib.legend import Legend
 from socrates_fast import storage
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
+BLUE = "#0072B2"
+ORANGE = "#E69F00"
+GREEN = "#009E73"
+RED = "#D55E00"
+PURPLE = "#CC79A7"
+SKY = "#56B4E9"
 GREY = "#555555"
 _COLOURS = (BLUE, ORANGE, GREEN, RED, PURPLE, SKY, "#000000")
 _DASHES = ("-", "--", "-.", ":")
+# For users' text, in which `$x$` must not be typeset.
+PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def new_figure(width: float, height: float) -> Figure:
@@ -47,8 +54,14 @@ def legend(owner: Axes | Figure, handles: Sequence[Artist], labels: Sequence[str
     look = {"edgecolor": "none", "framealpha": 0.85, "fontsize": 9, **options}
     drawn = owner.legend(handles, ["label"] * len(labels), **look)
     for text, label in zip(drawn.get_texts(), labels, strict=True):
-        text.set(text=label, parse_math=False, usetex=False)
+        text.set(text=label, **PLAIN_TEXT)
     return drawn
+
+
+def shortened(text: str, length: int) -> str:
+    """The end of `text`, where a path has its name, with escapes for what no font draws."""
+    text = text if text.isprintable() else repr(text)
+    return text if len(text) <= length else f"…{text[1 - length :]}"
 
 
 def save(figure: Figure, path: str | Path) -> Path:

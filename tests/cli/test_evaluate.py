@@ -124,7 +124,7 @@ def test_logits_of_views_compare_every_score(report, cli, tmp_path):
         report("p.npz", "--temperature", 2, "--profile")["rankings"]["gap"]["aurc"]
     )
     drawn = {path.name for path in (tmp_path / "plots").iterdir()}
-    assert drawn == {"reliability.pdf", "risk_coverage.pdf", "profiles.pdf", "scores.pdf"}
+    assert drawn == {"confusion.pdf", "reliability.pdf", "risk_coverage.pdf", "profiles.pdf", "scores.pdf"}
     assert "Zoom into min_confidence in (0.4, 0.5]" in cli("evaluate", "v.npz", "--zoom", 0.45)[1]
 
 

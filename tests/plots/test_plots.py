@@ -6,6 +6,7 @@ from PIL import Image
 
 import socrates_fast as sf
 from socrates_fast import plots
+from socrates_fast.metrics.confusion import Confusion
 from socrates_fast.plots import style
 from socrates_fast.plots.report import reliability_figure
 
@@ -83,3 +84,26 @@ def test_profiles_have_a_panel_for_each_score_and_zoom(figures):
     heights = [bar.get_height() for bar in figures[0].axes[0].containers[1]]
     assert heights == pytest.approx(rankings["confidence"].profile.wrong)
     assert len(figures[1].axes[1].lines) == 6
+
+
+def test_a_confusion_matrix_shows_the_most_confused_classes_by_name(figures):
+    names = [f"class {number}" for number in range(96)] + HOSTILE
+    labels = np.r_[np.arange(100), 96, 96, 99]
+    plots.confusion_plot(Confusion.of(np.r_[np.arange(100), 97, 97, 98], labels, 100, names), "unused.png")
+    axes = figures[0].axes[0]
+    figures[0].draw_without_rendering()
+    assert [text.get_text() for text in axes.get_yticklabels()] == names[:21] + HOSTILE
+    assert not any(text.get_parse_math() for text in axes.get_xticklabels())
+    assert axes.images[0].get_array()[21, 21:].tolist() == [1 / 3, 2 / 3, 0, 0]
+
+
+def test_a_sheet_has_each_image_over_its_caption(figures):
+    images = torch.rand(4, 1, 5, 6)
+    captions = [[name, "a/long/path/" * 5 + "cat.png"] for name in HOSTILE]
+    plots.sheet_plot(
+        [plots.Section("none", images[:0], []), plots.Section("some", images, captions)], "unused.png"
+    )
+    figures[0].draw_without_rendering()
+    for axes, image, name in zip(figures[0].axes, images, HOSTILE, strict=True):
+        assert np.array_equal(axes.images[0].get_array()[..., 2], image[0])
+        assert axes.texts[0].get_text() == f"{name}\n…ath/a/long/path/cat.png"
