@@ -1,0 +1,94 @@
+"""Have an installed release write a sample of all that it stores, its figures for them, and its surface.
+
+RELEASE/bin/python tests/release/write.py tests/samples/VERSION
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import inputs
+import surface
+import torch
+
+import socrates_fast as sf
+from socrates_fast.predictions import save_predictions
+
+
+def command(line):
+    return subprocess.check_output([sys.executable, "-m", "socrates_fast", *line.split()], text=True)
+
+
+def write_run(name, out):
+    command(f"train --out {name} --epochs 2 --device cpu {inputs.RUNS[name]}")
+    command(f"threshold {name} --coverage 0.7 --temperature 1.5")
+    figures = {"predict": json.loads(command(f"predict {name} images/red --json"))}
+    shutil.copytree(name, out / name, ignore=shutil.ignore_patterns("*.png"))
+    # No checksum covers these two, which would name this machine's folders.
+    config = json.loads((out / name / "config.json").read_text())
+    config |= {"data": Path(config["data"]).name, "data_dir": "data"}
+    (out / name / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    Path(name, "selector.json").unlink()
+    command(f"train --out {name} --resume --epochs 4")
+    history = Path(name, "history.jsonl").read_text()
+    return figures | {"resumed": [json.loads(line) for line in history.splitlines()]}
+
+
+def write_selector(out):
+    logits, labels, _ = inputs.batch(0, 300)
+    save_predictions(out / "predictions.npz", logits, labels, idk=True, classes=["a", "b", "c"])
+    (out / "report.json").write_text(command(f"evaluate {out / 'predictions.npz'} --json"))
+    selector = sf.Selector.fit(logits, labels, idk=True, risk=0.1, score="gap", classes=["a", "b", "c"])
+    selector.save(out / "selector.json")
+    return {name: value.tolist() for name, value in selector(logits[:20])._asdict().items()}
+
+
+def write_loss(name, out):
+    criterion = getattr(sf, name)(**inputs.LOSSES[name])
+    criterion.set_epoch(1)
+    criterion(*inputs.batch(1))
+    torch.save(criterion.state_dict(), out / f"{name}.pt")
+    if name == "SocratesLoss":
+        write_trainer_state(criterion, out)
+    return criterion(*inputs.batch(2)).item()
+
+
+def write_trainer_state(criterion, out):
+    from transformers import TrainingArguments
+
+    from socrates_fast.integrations.huggingface import SocratesTrainer
+
+    arguments = TrainingArguments("trainer", use_cpu=True, report_to=[])
+    trainer = SocratesTrainer(torch.nn.Linear(1, 1), arguments, criterion=criterion)
+    trainer.create_optimizer_and_scheduler(1)
+    trainer._save_optimizer_and_scheduler("trainer")
+    shutil.copy("trainer/criterion.safetensors", out)
+
+
+def write_lines(path, content):
+    """JSON with a line for each entry of each part."""
+    parts = (
+        f"{json.dumps(part)}: {{\n"
+        + ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
+        + "\n}"
+        for part, entries in content.items()
+    )
+    path.write_text("{\n" + ",\n".join(parts) + "\n}\n")
+
+
+if __name__ == "__main__":
+    out = Path(sys.argv[1]).absolute()
+    out.mkdir()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        inputs.write_images(Path("images"))
+        figures = {name: write_run(name, out) for name in inputs.RUNS}
+        figures["selector"] = write_selector(out)
+        figures["losses"] = {name: write_loss(name, out) for name in inputs.LOSSES}
+    write_lines(out / "figures.json", figures)
+    write_lines(out / "library.json", {path: surface.library(path) for path in surface.MODULES})
+    write_lines(out / "flags.json", surface.flags())

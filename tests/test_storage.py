@@ -1,0 +1,27 @@
+import pytest
+
+from socrates_fast.storage import Format
+
+SIZES = Format("sizes", (lambda old: old | {"mm": old["cm"] * 10}, lambda old: old | {"mm": [old["mm"]]}))
+
+
+@pytest.mark.parametrize(
+    "stored", [{"version": 1, "cm": 2}, {"version": 2, "mm": 20}, {"version": 3, "mm": [20]}]
+)
+def test_every_version_takes_only_the_steps_that_it_lacks(stored):
+    today = SIZES.upgrade({"format": "sizes", **stored}, "file")
+    assert (today["version"], today["mm"]) == (3, [20])
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [
+        ({"format": "colours", "version": 1}, "file is not a sizes file"),
+        ({"version": 4}, "version 4, and this release reads up to 3; upgrade"),
+        ({"version": "1"}, "version '1'"),
+        ({"version": 1}, "file is damaged: it has no 'cm'"),
+    ],
+)
+def test_what_cannot_be_upgraded_is_refused(stored, message):
+    with pytest.raises(ValueError, match=message):
+        SIZES.upgrade({"format": "sizes", **stored}, "file")
