@@ -46,6 +46,7 @@ _EXPORTS = {
         "vote",
         "zoom",
     ],
+    "verification": ["verify"],
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = ["reference", *_HOME]
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from socrates_fast.losses import *  # noqa: F403
     from socrates_fast.metrics import *  # noqa: F403
     from socrates_fast.selection import *  # noqa: F403
+    from socrates_fast.verification import verify as verify
 
 
 def __getattr__(name: str) -> Any:

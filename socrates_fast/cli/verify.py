@@ -1,11 +1,11 @@
 """`socrates-fast verify`: every backend that runs here, against the float64 oracle."""
 
 import json
-import math
 import warnings
-from itertools import chain, repeat
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,19 +13,16 @@ from socrates_fast.cli import source as inputs
 from socrates_fast.cli.display import print_table, printable
 
 if TYPE_CHECKING:
+    from socrates_fast.predictions import Reading
     from socrates_fast.verification import Finding
 
-# How much of a file is checked by default. Triton's interpreter is slow.
-LOGITS, INTERPRETED_LOGITS = 1 << 20, 1 << 10
 
-
+@inputs.with_input_flags
 def verify(
+    reading: "Reading",
     file: Annotated[
         Path | None, typer.Argument(metavar="[FILE]", help="Your own predictions. By default, hard cases.")
     ] = None,
-    idk: inputs.Idk = None,
-    kind: inputs.Kind = None,
-    labels: inputs.Labels = None,
     rows: Annotated[
         int | None,
         typer.Option(metavar="N", help="Check N evenly spaced rows of FILE. By default, a million logits."),
@@ -33,64 +30,48 @@ def verify(
     as_json: inputs.Json = False,
 ) -> None:
     """Check every kernel against the float64 oracle. Exit with status 1 if one misses its tolerance."""
-    if file is None and any(flag is not None for flag in (idk, kind, labels, rows)):
-        raise ValueError("--idk, --kind, --labels and --rows describe a FILE, and none was given")
+    from rich.console import Console
+
+    from socrates_fast import predictions, verification
+
+    if file is None and (rows is not None or reading != predictions.Reading()):
+        raise ValueError("--rows and the input flags describe a FILE, and none was given")
     if rows is not None and rows < 1:
         raise ValueError(f"--rows is {rows}; it must be at least 1")
-    from rich.console import Console
-    from rich.progress import track
+    with Console(stderr=True).status("verifying") as status:
 
-    from socrates_fast import verification
-    from socrates_fast.predictions import load_predictions
+        def progress(case: verification.Case) -> None:
+            status.update(f"verifying {case.shape} in {case.dtype}")
 
-    engines, skipped = verification.find_engines()
-    if file is None:
-        cases, brief = verification.built_in_cases(), verification.brief_cases()
-        source = "the built-in hard cases"
-    else:
-        # The last column is checked both as idk and as a class, so --idk only helps to read the file.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*looks like an idk output")
-            data = load_predictions(file, labels=labels, idk=idk, kind=kind)
-        total, width = data.originals.shape
-        many, few = (min(rows or -(-logits // width), total) for logits in (LOGITS, INTERPRETED_LOGITS))
-        cases, brief = (
-            verification.cases_from(data.originals, data.known_labels, data.kind, count)
-            for count in (many, few)
-        )
-        source = f"{many:,} of the {total:,} rows of {file}"
-        if few < many and any(engine.interpreted for engine in engines):
-            source += f" ({few:,} in Triton's interpreter)"
-
-    compiled, interpreted = ([x for x in engines if x.interpreted == flag] for flag in (False, True))
-    work = chain(zip(cases, repeat(compiled)), zip(brief if interpreted else (), repeat(interpreted)))
-    console = Console(stderr=True)
-    shown = track(work, "verifying", console=console, transient=True, disable=not console.is_terminal)
-    findings = verification.worst(x for case, group in shown for x in verification.check_all(case, group))
-    misses = sum(not finding.passed for finding in findings)
+        if file is None:
+            verdict = verification.verify(progress=progress)
+        else:
+            # The last column is checked both as idk and as a class, so --idk only helps to read the file.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*looks like an idk output")
+                data = predictions.load_predictions(file, reading=reading)
+            verdict = verification.verify(
+                data.originals,
+                data.known_labels,
+                idk=data.idk,
+                class_dim=data.class_dim,
+                ignore_index=data.ignore_index,
+                kind=data.kind,
+                rows=rows,
+                progress=progress,
+            )
+            verdict = replace(verdict, checked=f"{verdict.checked} of {file}")
+    what_was_read = {} if file is None else inputs.announce(data.summary)
     if as_json:
-        checks = [_as_dict(finding) for finding in findings]
-        content = {"passed": not misses, "input": source, "skipped": skipped, "checks": checks}
-        print(json.dumps(content, indent=2, allow_nan=False))
+        print(json.dumps(verdict.to_dict() | what_was_read, indent=2, allow_nan=False))
     else:
-        _print(findings)
-        print()
-        for backend, obstacle in skipped.items():
-            print(f"Skipped {backend}: {obstacle}.")
-        verdict = (
-            f"{misses} of {len(findings)} checks FAILED" if misses else f"All {len(findings)} checks passed"
-        )
-        print(f"{verdict}, on {printable(source)}.")
-    if misses:
+        _print(verdict.findings)
+        print("", *map(printable, verdict.summary()), sep="\n")
+    if not verdict.passed:
         raise typer.Exit(1)
 
 
-def _as_dict(finding: "Finding") -> dict[str, Any]:
-    error = finding.error if math.isfinite(finding.error) else None
-    return finding._asdict() | {"error": error, "passed": finding.passed}
-
-
-def _print(findings: "list[Finding]") -> None:
+def _print(findings: "Sequence[Finding]") -> None:
     """A line for each backend and check, with the error nearest to its tolerance; or one for each miss."""
     groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:

@@ -1,20 +1,21 @@
 """Every backend against the float64 oracle: what `socrates-fast verify` runs, and the tests with it."""
 
-from socrates_fast.verification.cases import Case, brief_cases, built_in_cases, cases_from, hard_case
+from socrates_fast.verification.cases import Case, brief_cases, built_in_cases, hard_case
 from socrates_fast.verification.engines import Engine, find_engines
 from socrates_fast.verification.findings import Finding, relative_error, worst
 from socrates_fast.verification.losses import LOSSES, check_loss, check_softmax
 from socrates_fast.verification.metrics import check_loss_meter, check_metrics
 from socrates_fast.verification.suite import check_all
+from socrates_fast.verification.verdict import Verdict, verify
 
 __all__ = [
     "LOSSES",
     "Case",
     "Engine",
     "Finding",
+    "Verdict",
     "brief_cases",
     "built_in_cases",
-    "cases_from",
     "check_all",
     "check_loss",
     "check_loss_meter",
@@ -23,5 +24,6 @@ __all__ = [
     "find_engines",
     "hard_case",
     "relative_error",
+    "verify",
     "worst",
 ]

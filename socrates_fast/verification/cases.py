@@ -4,17 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from socrates_fast.metrics.inputs import Kind, as_logits, as_tensor
 from socrates_kernels.interface import DTYPES
 
 KINDS = ("plain", "peaked", "saturated", "wrong", "abstaining", "tied", "masked", "shifted", "rising")
 # Each side of the widths at which the kernels change method, then several blocks to a row.
 WIDTHS = (2, 3, 11, 32, 33, 101, 128, 129, 1001, 4099, 32001, 250_001)
-_FAR_BEHIND = -60_000.0
 CHUNK = 1 << 20  # Elements at a time: the oracle makes many float64 copies of them.
 
 
@@ -98,25 +95,3 @@ def brief_cases() -> Iterator[Case]:
     yield hard_case(27, 101, torch.bfloat16)
     yield hard_case(9, 259, torch.float16)
     yield hard_case(1, 16391, torch.bfloat16, kinds=("masked",))
-
-
-def cases_from(values: np.ndarray, labels: np.ndarray | None, kind: Kind, rows: int) -> Iterator[Case]:
-    """`rows` evenly spaced rows of a model's outputs, in every dtype. Without labels, a row's is drawn."""
-    chosen = np.linspace(0, len(values) - 1, rows).round().astype(np.int64)
-    random, step = torch.Generator().manual_seed(0), max(1, CHUNK // values.shape[1])
-    for start in range(0, rows, step):
-        numbers = chosen[start : start + step]
-        logits = as_logits(values[numbers], idk=False, kind=kind, numbers=numbers)
-        if labels is None:
-            # The row's own prediction is the usual label, and any other class the hard one.
-            drawn = torch.randint(logits.shape[1], (len(logits),), generator=random)
-            given = torch.where(torch.arange(len(logits)) % 2 == 0, logits.argmax(1), drawn)
-        else:
-            given = as_tensor(labels[numbers], "labels")
-        # Read as idk, a last column of −inf would make a loss infinite or 0 by whether its weight underflows.
-        logits[:, -1].nan_to_num_(neginf=_FAR_BEHIND)
-        for dtype in DTYPES:
-            # A logit too large for the dtype must not become infinite. One of −inf stays masked.
-            largest = min(torch.finfo(dtype).max, torch.finfo(logits.dtype).max)
-            held = torch.where(logits.isinf(), logits, logits.clamp(-largest, largest))
-            yield Case(held.to(dtype), given, ("own",))

@@ -15,8 +15,8 @@ CPU_NAMES = {f"cpu ({name})" for name in INSTRUCTION_SETS}
 @pytest.fixture
 def quick(monkeypatch):
     """One small case in place of the built-in ones."""
-    monkeypatch.setattr(verification, "built_in_cases", lambda: [hard_case(27, 11)])
-    monkeypatch.setattr(verification, "brief_cases", lambda: [hard_case(9, 3)])
+    monkeypatch.setattr(verification.cases, "built_in_cases", lambda: [hard_case(27, 11)])
+    monkeypatch.setattr(verification.cases, "brief_cases", lambda: [hard_case(9, 3)])
 
 
 @pytest.fixture
