@@ -90,7 +90,7 @@ class Outputs:
             sizes[dim] = min(sizes[dim], room)
             room //= sizes[dim]
         corner = corner.movedim(self.class_dim, -1)[tuple(map(slice, sizes))]
-        numbers = np.ravel_multi_index(tuple(np.indices(sizes).reshape(len(sizes), -1)), self.positions)
+        numbers = np.ravel(np.ravel_multi_index(tuple(np.indices(sizes)), self.positions))
         labels = self._gather(numbers)[1]
         logits = _same_layout_on_cpu(corner)
         last = logits[..., -1]
