@@ -15,16 +15,18 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from socrates_fast.training import method_table
+
 METHODS = {
-    "socrates-paper": ["--loss", "socrates", "--variant", "paper"],
-    "socrates-authors": ["--loss", "socrates", "--variant", "authors"],
-    **{loss: ["--loss", loss] for loss in ("sat", "focal", "ccl-sc", "gamblers", "ce")},
+    **{f"socrates-{name}": ["--loss", "socrates", "--variant", name] for name in ("paper", "authors")},
+    **{loss: ["--loss", loss] for loss in method_table.METHODS if loss != "socrates"},
 }
 
 
 def run(result: Path, arguments: list, threads: int) -> bool:
     """Run one command. What it prints goes to `result`, and its progress to a log beside that."""
-    started, log = time.perf_counter(), result.with_name(f"{result.name}.log")
+    started = time.perf_counter()
+    log = result.with_name(f"{result.name}.log")
     with result.open("w") as printed, log.open("a") as progress:
         status = subprocess.call(
             [sys.executable, "-m", "socrates_fast", *map(str, arguments)],

@@ -95,7 +95,7 @@ def shares(config: Config, world: World, steps: int) -> dict:
     parts = {work.__name__: busy_ms(work, world.device, steps) for work in (data, loss_and_metrics)}
     return {
         "step_ms": whole,
-        **{f"{name}_ms": time for name, time in parts.items()},
+        **{f"{name}_ms": ms for name, ms in parts.items()},
         "share": sum(parts.values()) / whole,
     }
 

@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import Any
 
 Content = dict[str, Any]
+PARTIAL = ".*.partial.*"
+"""The pattern of what a killed `atomic` leaves behind."""
 
 
 @contextmanager
 def atomic(path: str | Path) -> Iterator[Path]:
     """Yield a temporary path beside `path`, which replaces `path` only if the block succeeds."""
     path = Path(path)
+    if path.is_dir():
+        raise IsADirectoryError(f"cannot write {path}: it is a folder; give the name of a file")
     # The suffix stays last, because NumPy and matplotlib choose the format by it.
     partial = path.with_name(f".{path.stem}.{os.getpid()}.partial{path.suffix}")
     try:

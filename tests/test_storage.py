@@ -1,6 +1,6 @@
 import pytest
 
-from socrates_fast.storage import Format
+from socrates_fast.storage import Format, write_json
 
 SIZES = Format("sizes", (lambda old: old | {"mm": old["cm"] * 10}, lambda old: old | {"mm": [old["mm"]]}))
 
@@ -25,3 +25,9 @@ def test_every_version_takes_only_the_steps_that_it_lacks(stored):
 def test_what_cannot_be_upgraded_is_refused(stored, message):
     with pytest.raises(ValueError, match=message):
         SIZES.upgrade({"format": "sizes", **stored}, "file")
+
+
+def test_a_folder_is_named_where_a_file_should_be(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(OSError, match=r"cannot write \.: it is a folder"):
+        write_json(".", {})

@@ -20,7 +20,8 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write preprocessing, model and selector as one file that runs without this package."""
-    from socrates_fast.runs.deploy import Abstainer, export_model
+    from socrates_fast.runs.deploy import Abstainer
+    from socrates_fast.runs.export import export_model
     from socrates_fast.runs.run import Run
 
     suffix = f".{format}" if format else out.suffix.lower() if out else ".pt2"

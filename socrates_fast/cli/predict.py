@@ -1,12 +1,13 @@
 """`socrates-fast predict`: a run's answer, or its abstention, for each image."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from socrates_fast.cli.display import print_csv, print_table
+from socrates_fast.cli.display import print_csv, print_table, printable
 from socrates_fast.cli.source import Json
 
 
@@ -23,15 +24,20 @@ def predict(
     """Give each image's class and confidence, and whether to accept it or abstain."""
     if as_csv and as_json:
         raise ValueError("give --csv or --json, not both")
-    from socrates_fast.runs.deploy import Abstainer, image_files, predict_files
+    from socrates_fast.runs.deploy import Abstainer
+    from socrates_fast.runs.predict import image_files, predict_files
     from socrates_fast.runs.run import Run
 
-    opened, files = Run.open(run), image_files(images)
-    abstainer = Abstainer(opened, selector, views)
-    records = list(predict_files(abstainer, files))
+    abstainer = Abstainer(Run.open(run), selector, views)
+    records, unreadable = predict_files(abstainer, image_files(images))
+    for error in unreadable:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+    if not records:
+        raise typer.Exit(2)
     if as_json:
         rule = {"score": abstainer.selector.score, "threshold": abstainer.selector.threshold}
-        print(json.dumps({**rule, "views": abstainer.views.count, "predictions": records}, indent=2))
+        found = {"predictions": records, "unreadable": [str(error.path) for error in unreadable]}
+        print(json.dumps({**rule, "views": abstainer.views.count, **found}, indent=2))
     elif as_csv:
         print_csv(list(records[0]), (record.values() for record in records))
     else:
@@ -39,3 +45,5 @@ def predict(
             [f"{v:.4f}" if isinstance(v, float) else str(v) for v in record.values()] for record in records
         )
         print_table(list(records[0]), rows, left=2)
+    if unreadable:
+        raise typer.Exit(1)

@@ -10,16 +10,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from socrates_fast.storage import Format, atomic
+from socrates_fast.runs.upgrades import CHECKPOINT
+from socrates_fast.storage import atomic
 from socrates_fast.training.state import Checkpoint
-
-FORMAT = Format("socrates-fast checkpoint")
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     tensors = {name: tensor.detach().contiguous().cpu() for name, tensor in checkpoint.tensors.items()}
     header = {
-        **FORMAT.stamp,
+        **CHECKPOINT.stamp,
         "record": checkpoint.record,
         "checksum": _checksum(tensors, checkpoint.record),
     }
@@ -32,18 +31,23 @@ def load_checkpoint(path: Path) -> Checkpoint:
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {}).get("socrates-fast", "null"))
-            FORMAT.upgrade(header, path)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged or not a checkpoint: {error}") from error
+    stored = header | {"tensors": tensors} if isinstance(header, dict) else header
+    today = CHECKPOINT.upgrade(stored, path)
     record = header.get("record")
     if not isinstance(record, dict) or header.get("checksum") != _checksum(tensors, record):
         raise ValueError(f"{path} is damaged: its checksum does not match")
-    return Checkpoint(tensors, record)
+    return Checkpoint(today["tensors"], today["record"])
+
+
+def tensor_bytes(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
 def _checksum(tensors: dict[str, Tensor], record: dict[str, Any]) -> int:
     total = zlib.crc32(json.dumps(record).encode())
     for name in sorted(tensors):
-        total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, total)
+        total = zlib.crc32(tensor_bytes(tensors[name]), total)
     return total

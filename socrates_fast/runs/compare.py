@@ -53,7 +53,8 @@ def _measure(run: Run, scaled: bool, split: str, extra: list[str], bins: int) ->
     logits, labels = _predictions(run, split)
     report = evaluate(logits, labels, idk=run.idk, bins=bins, temperature=temperature)
     # Where idk competes, it is one more class that is never right. Its own score keeps its meaning.
-    rival, rival_curves = report, dict(report.curves)
+    rival = report
+    rival_curves = dict(report.curves)
     if run.idk:
         rival = evaluate(logits, labels, idk=False, bins=bins)
         correct = scores(logits, idk=False).prediction == labels
@@ -120,7 +121,8 @@ def draw(groups: Sequence[Group], folder: Path, split: str = "test") -> list[Pat
     history_plot(histories, paths[0])
     curves: dict[Score, dict[str, RiskCoverage]] = defaultdict(dict)
     for group in groups:
-        scanned, correct = [], []
+        scanned = []
+        correct = []
         for run in group.runs:
             logits, labels = _predictions(run, split)
             scanned.append(scores(logits, idk=run.idk, temperature=_temperature(run, group.scaled)))

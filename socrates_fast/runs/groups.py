@@ -8,16 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from socrates_fast.runs.run import Run
-
-# In the order shown. Those that every plot has come first, so that a method keeps its colour.
-_NAMES = {
-    "socrates": "Socrates",
-    "sat": "SAT",
-    "gamblers": "Gamblers",
-    "focal": "focal",
-    "ccl-sc": "CCL-SC",
-    "ce": "cross-entropy",
-}
+from socrates_fast.training.method_table import METHODS
 
 
 @dataclass(frozen=True)
@@ -48,15 +39,15 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         for name, value in _settings(run).items():
             values[name].add(value)
     groups = defaultdict(list)
-    for run in sorted(runs, key=lambda run: list(_NAMES).index(run.config.loss)):
+    for run in sorted(runs, key=lambda run: list(METHODS).index(run.config.loss)):
         config = run.config
-        notes: list[str] = [config.variant] if config.loss == "socrates" else []
+        notes: list[str] = [config.variant] if config.reads("variant") else []
         warmups = {other.config.warmup_epochs for other in runs if other.config.loss == config.loss}
-        # Socrates is end to end unless it says otherwise; the others have a warm-up by default.
-        if config.warmup_epochs if config.loss == "socrates" else len(warmups) > 1:
+        # A default warm-up goes without saying.
+        if len(warmups) > 1 if config.method.warmup_divisor else config.warmup_epochs:
             notes.append(f"warm-up {config.warmup_epochs}")
         notes += [f"{name}={value}" for name, value in _settings(run).items() if len(values[name]) > 1]
-        groups[_NAMES[config.loss] + (f" ({', '.join(notes)})" if notes else "")].append(run)
+        groups[config.method.title + (f" ({', '.join(notes)})" if notes else "")].append(run)
 
     result = []
     for label, members in groups.items():
@@ -71,6 +62,6 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
 def _settings(run: Run) -> dict[str, Any]:
     config = run.config
     settings = config.fixed() | {"epochs": config.epochs, "training rows": run.splits["train"]["rows"]}
-    for name in ("seed", "loss", "variant", "warmup_epochs", "recipe", "bins"):
+    for name in ("seed", "loss", "variant", "warmup_epochs", "recipe", "bins", "split_by"):
         del settings[name]
     return {name: value for name, value in settings.items() if config.reads(name)}

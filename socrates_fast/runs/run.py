@@ -1,11 +1,11 @@
 """A run folder: its settings, history, checkpoint and predictions."""
 
-import itertools
+import hashlib
 import json
 import math
 import platform
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
@@ -15,14 +15,19 @@ from torch import Tensor
 
 from socrates_fast import __version__
 from socrates_fast.metrics.report import FORMAT as REPORT_FORMAT
-from socrates_fast.runs.checkpoint import Checkpoint, load_checkpoint
-from socrates_fast.storage import Format, atomic, write_json
+from socrates_fast.predictions import load_predictions
+from socrates_fast.runs.checkpoint import load_checkpoint, tensor_bytes
+from socrates_fast.runs.upgrades import RUN
+from socrates_fast.selection import Selector
+from socrates_fast.storage import PARTIAL, atomic, write_json
 from socrates_fast.training.config import MAX_SIDE, Config
-from socrates_fast.training.data import Data, load_data
+from socrates_fast.training.data import Data, load_data, load_test_set
+from socrates_fast.training.data.images import FULL_RANGES, PixelRanges
+from socrates_fast.training.data.splits import FileSplit, Split
+from socrates_fast.training.inference import predict_split
 from socrates_fast.training.models import Classifier, build_model
-
-FORMAT = Format("socrates-fast run")
-_PARTIAL = ".*.partial.*"
+from socrates_fast.training.state import Checkpoint
+from socrates_fast.training.world import World
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,9 @@ class Run:
     """Channels, height and width of the model's input."""
     splits: dict[str, dict[str, int]]
     """The `rows` and `checksum` of each split."""
+    pixel_ranges: PixelRanges = field(default_factory=dict)
+    unreadable: frozenset[str] = frozenset()
+    """Held-out files that were found damaged when the run was resumed, and are left out."""
 
     @classmethod
     def of(cls, folder: Path, config: Config, data: Data) -> Self:
@@ -45,11 +53,12 @@ class Run:
         path = Path(folder) / "config.json"
         if not path.is_file():
             raise ValueError(f"{folder} is not a run folder: it has no config.json")
-        stored = FORMAT.read_json(path)
+        stored = RUN.read_json(path)
         try:
             settings = {setting.name: stored[setting.name] for setting in fields(Config)}
             settings |= {"backend": stored["backend_requested"], "extra_test": tuple(stored["extra_test"])}
-            classes, (channels, height, width) = stored["classes"], stored["shape"]
+            classes = stored["classes"]
+            channels, height, width = stored["shape"]
             splits = {
                 name: {key: int(s[key]) for key in ("rows", "checksum")}
                 for name, s in stored["splits"].items()
@@ -61,7 +70,12 @@ class Run:
                 raise ValueError(f"no image has the shape {stored['shape']}")
             if not {"train", "test"} <= splits.keys():
                 raise ValueError("splits must include train and test")
-            return cls(Path(folder), Config(**settings), classes, (channels, height, width), splits)
+            ranges = {depth: (low, high) for depth, (low, high) in stored["pixel_ranges"].items()}
+            if not all(depth in FULL_RANGES and low < high for depth, (low, high) in ranges.items()):
+                raise ValueError(f"pixel_ranges cannot be {stored['pixel_ranges']}")
+            shape = (channels, height, width)
+            unreadable = frozenset(stored["unreadable"])
+            return cls(Path(folder), Config(**settings), classes, shape, splits, ranges, unreadable)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is damaged: {cause}") from error
@@ -75,7 +89,7 @@ class Run:
         }
         versions |= {name: metadata.version(name) for name in ("numpy", "torchvision")}
         content = {
-            **FORMAT.stamp,
+            **RUN.stamp,
             **asdict(self.config),
             "backend": backend,
             "backend_requested": self.config.backend,
@@ -85,10 +99,12 @@ class Run:
             "classes": self.classes,
             "shape": self.shape,
             "splits": self.splits,
+            "pixel_ranges": self.pixel_ranges,
+            "unreadable": sorted(self.unreadable),
             "versions": versions,
         }
         write_json(self.folder / "config.json", content)
-        for leftover in self.folder.glob(_PARTIAL):
+        for leftover in self.folder.glob(PARTIAL):
             leftover.unlink()
 
     @property
@@ -110,6 +126,10 @@ class Run:
 
     def predictions_path(self, split: str) -> Path:
         return self.folder / f"{split}.npz"
+
+    @property
+    def has_trained(self) -> bool:
+        return self.checkpoint_path.exists() or self.report_path.exists()
 
     def require_finished(self) -> None:
         if not self.report_path.exists():
@@ -145,7 +165,8 @@ class Run:
         if not self.checkpoint_path.is_file():
             raise ValueError(f"{self.folder} has no {self.checkpoint_path.name}")
         checkpoint = load_checkpoint(self.checkpoint_path)
-        owner, history = checkpoint.record.get("run"), checkpoint.record.get("history")
+        owner = checkpoint.record.get("run")
+        history = checkpoint.record.get("history")
         if not isinstance(owner, dict) or not isinstance(history, list):
             raise ValueError(f"{self.checkpoint_path} is damaged: it has no settings or no history")
         for name, value in self.identity().items():
@@ -160,19 +181,71 @@ class Run:
         with torch.random.fork_rng(devices=[]):
             model = build_model(self.config, self.shape, len(self.classes), fetch=False)
         model.load_state_dict(checkpoint.part("method.model.", model.state_dict()))
+        self._check_classes(checkpoint)
         return model.eval()
+
+    def _check_classes(self, checkpoint: Checkpoint) -> None:
+        """A class may be renamed in config.json, but no name may move to another output."""
+        trained = checkpoint.record.get("classes")
+        if trained is None and self.predictions_path("test").exists():
+            trained = load_predictions(self.predictions_path("test")).classes
+        output = {name: number for number, name in enumerate(trained or [])}
+        for number, name in enumerate(self.classes):
+            if output.get(name, number) != number:
+                raise ValueError(
+                    f"the classes in {self.folder / 'config.json'} are out of order: {name!r} was trained "
+                    f"as class {output[name]}, not {number}; put them back"
+                )
+
+    def weights_checksum(self) -> str:
+        """What tells the trained model from any other. A selector fitted on the run records it."""
+        digest = hashlib.sha256()
+        for _, tensor in sorted(self.checkpoint().under("method.model.").items()):
+            digest.update(tensor_bytes(tensor))
+        return digest.hexdigest()[:16]
+
+    def check_selector(self, selector: Selector, path: str | Path) -> None:
+        """Refuse a selector, read from `path`, that was fitted on the outputs of another model."""
+        columns = len(self.classes) + self.idk
+        fits = selector.columns in (None, columns) and selector.classes in (None, self.classes)
+        if not fits or selector.idk != self.idk or selector.kind != "logits":
+            raise ValueError(
+                f"{path} was not fitted on the logits of {self.folder}: its classes, idk or kind differ"
+            )
+
+    def split(self, name: str) -> Split:
+        """The images, labels and names of a split, in the order of its predictions."""
+        if name not in self.splits:
+            raise ValueError(f"{self.folder} has no {name} split, only {', '.join(self.splits)}")
+        extra = self.config.extra_test if name.startswith("test-") else ()
+        data = load_data(replace(self.config, download=False, extra_test=extra), self.classes, self.shape[1:])
+        found = data.read_with(self.pixel_ranges, self.unreadable).splits.get(name)
+        if found is None or found.checksum() != self.splits[name]["checksum"]:
+            raise ValueError(
+                f"the {name} images of {self.config.data} have changed since {self.folder} was trained"
+            )
+        return found
 
     def batches(self, split: str, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Float images in [0, 1] and their labels, in the order of that split's predictions."""
-        if split not in self.splits:
-            raise ValueError(f"{self.folder} has no {split} split, only {', '.join(self.splits)}")
-        extra = self.config.extra_test if split.startswith("test-") else ()
-        found = load_data(replace(self.config, download=False, extra_test=extra)).splits.get(split)
-        if found is None or found.checksum() != self.splits[split]["checksum"]:
+        return self.split(split).in_order(batch_size)
+
+    def open_data(self, path: str | Path) -> Split:
+        """New labelled images, from a folder or an .npz, with their classes matched to the run's by name."""
+        path = Path(path)
+        if not path.exists():
+            raise ValueError(f"{path} does not exist")
+        split = load_test_set(path, self.classes, self.shape)
+        if split.shape != self.shape:
             raise ValueError(
-                f"the {split} images of {self.config.data} have changed since {self.folder} was trained"
+                f"the images of {path} have {split.shape[0]} channels, and the model takes {self.shape[0]}"
             )
-        return found.in_order(batch_size)
+        return replace(split, ranges=self.pixel_ranges) if isinstance(split, FileSplit) else split
+
+    def predict(self, split: Split) -> Tensor:
+        """The float32 logits of a split, on the CPU. They are computed on a GPU if there is one."""
+        world = World(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        return predict_split(self.load_model().to(world.device), split, world, 16).cpu()
 
 
 def _check_history(lines: list[Any], path: Path) -> None:
@@ -191,28 +264,3 @@ def _are_figures(part: Any) -> bool:
 def held_out(line: dict[str, Any]) -> Any:
     """An epoch's figures on the validation set, or on the test set if the run has none."""
     return line.get("val") or line.get("test")
-
-
-def check_unused(folder: Path) -> None:
-    """Refuse a folder that holds anything but the remains of an interrupted write."""
-    if (folder / "config.json").exists():
-        raise ValueError(
-            f"{folder} already holds a run; add --resume to go on with it, or choose another --out"
-        )
-    if folder.is_file():
-        raise ValueError(f"{folder} is a file; --out needs a folder")
-    if folder.exists() and any(not path.match(_PARTIAL) for path in folder.iterdir()):
-        raise ValueError(f"{folder} is not empty; choose another --out")
-
-
-def fresh_folder(config: Config) -> Path:
-    """Make a folder under runs/ that no other run has, even one that starts at the same moment."""
-    for number in itertools.count(1):
-        folder = Path("runs") / f"{Path(config.data).stem}-{config.loss}-{number}"
-        folder.parent.mkdir(exist_ok=True)
-        try:
-            folder.mkdir()
-        except FileExistsError:
-            continue
-        break
-    return folder

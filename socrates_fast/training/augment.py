@@ -14,7 +14,8 @@ class Augmenter:
     """
 
     def __init__(self, config: Config, count: int, size: tuple[int, int], device: torch.device) -> None:
-        self.config, self.size = config, size
+        self.config = config
+        self.size = size
         self.shift = min(4, min(size) // 8) if config.shift is None else config.shift
         if self.shift >= min(size):
             raise ValueError(f"--shift {self.shift} can move a {size[0]}×{size[1]} image out of sight")
@@ -25,11 +26,14 @@ class Augmenter:
 
     def draw(self, generator: torch.Generator) -> None:
         """Choose new maps, from a pixel's offset from the centre to where it is read."""
-        count, (height, width) = len(self.maps), self.size
+        count = len(self.maps)
+        height, width = self.size
         turn, slant, side = torch.rand(3, count, generator=generator) * 2 - 1
         dx, dy = torch.randint(-self.shift, self.shift + 1, (2, count), generator=generator).float()
         angle = (turn * self.config.rotate).deg2rad()
-        cos, sin, tan = angle.cos(), angle.sin(), (slant * self.config.shear).deg2rad().tan()
+        cos = angle.cos()
+        sin = angle.sin()
+        tan = (slant * self.config.shear).deg2rad().tan()
         mirror = torch.where((side < 0) & self.config.flip, -1.0, 1.0)
         x = torch.stack([cos * mirror, cos * tan - sin, dx], 1) * (2 / width)
         y = torch.stack([sin * mirror, sin * tan + cos, dy], 1) * (2 / height)

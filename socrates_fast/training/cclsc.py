@@ -36,7 +36,8 @@ class Contrast(nn.Module):
         self.encoder = copy.deepcopy(model).requires_grad_(False)
         self.right = Queue(queue_size, model.head.in_features)
         self.wrong = Queue(queue_size, model.head.in_features)
-        self.temperature, self.momentum = temperature, momentum
+        self.temperature = temperature
+        self.momentum = momentum
 
     def forward(self, features: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
         """The batch's mean of L_csc, against the queues as they stand."""
@@ -55,7 +56,8 @@ class Contrast(nn.Module):
         """Move the encoder towards `model`, and queue what it makes of the batch."""
         get_ema_multi_avg_fn(self.momentum)(_weights(self.encoder), _weights(model), None)
         features, logits = self.encoder.eval().features_and_logits(images)
-        features, predicted = F.normalize(features.float()), logits.argmax(1)
+        features = F.normalize(features.float())
+        predicted = logits.argmax(1)
         self.right.push(features, predicted, predicted == labels)
         self.wrong.push(features, predicted, predicted != labels)
 

@@ -4,24 +4,27 @@
 # ruff: noqa: RUF009
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from types import UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
-Loss = Literal["socrates", "sat", "focal", "ce", "gamblers", "ccl-sc"]
+from socrates_fast.training.method_table import METHODS, MethodEntry
+
+if TYPE_CHECKING:
+    Loss = str
+else:
+    Loss = Literal[tuple(METHODS)]
 Recipe = Literal["default", "socrates-paper", "gap-vgg16", "gap-efficientnet"]
 
 NAMED_DATA = ("digits", "cifar10", "cifar100", "svhn", "food101", "fashion-mnist")
 MAX_SIDE = 2048
 # The settings that matter only where another setting has one of some values.
 _ONLY_WITH = {
-    "variant": ("loss", ["socrates"]),
-    "gamma": ("loss", ["socrates", "focal"]),
-    "target_momentum": ("loss", ["socrates", "sat"]),
-    "reward": ("loss", ["gamblers"]),
-    **dict.fromkeys(
-        ["queue_size", "contrast_weight", "contrast_temperature", "encoder_momentum"], ("loss", ["ccl-sc"])
-    ),
+    **{
+        name: ("loss", [loss for loss, other in METHODS.items() if name in other.settings])
+        for method in METHODS.values()
+        for name in method.settings
+    },
     **dict.fromkeys(["lr_decay", "lr_step"], ("schedule", ["step"])),
 }
 
@@ -46,14 +49,16 @@ class Config:
         "digits", "Data", f"{', '.join(NAMED_DATA)}, an image folder or an .npz file.", free=True
     )
     data_dir: str = _setting("data", "Data", "Where named data sets are kept.", free=True)
-    download: bool = _setting(True, "Data", "Download a named data set that is missing.", free=True)
+    download: bool = _setting(True, "Data", "Download a missing data set or pretrained weights.", free=True)
     image_size: int | None = _setting(None, "Data", "Resize to a square of this side.", 4, MAX_SIDE)
     val_fraction: float = _setting(0.1, "Data", "Share of the training set held out to validate.", 0, 0.9)
     extra_test: tuple[str, ...] = _setting(
         (), "Data", "A further test set: CIFAR-C .npy, its folder, images or .npz. Repeatable.", free=True
     )
-    normalize: Literal["data", "symmetric", "imagenet"] = _setting(
-        "data", "Data", "By the training set's mean and deviation, to [-1, 1], or as for ImageNet."
+    normalize: Literal["data", "symmetric", "imagenet", "weights"] = _setting(
+        "data",
+        "Data",
+        "By the training set's statistics, to [-1, 1], as for ImageNet, or as the weights were.",
     )
     shift: int | None = _setting(None, "Data", "Largest random shift in pixels: side / 8, at most 4.")
     flip: bool = _setting(False, "Data", "Mirror half of the images.")
@@ -97,6 +102,12 @@ class Config:
     cuda_graph: bool = _setting(False, "Speed", "Replay each step as a CUDA graph.", free=True)
     workers: int = _setting(2, "Speed", "Processes that decode large images.", 0, 256, free=True)
 
+    # The order above is released. Later settings are keywords, and stand here whatever their group.
+    _: KW_ONLY
+    split_by: Literal["name", "position"] = _setting(
+        "name", "Data", "Hold out image files by a hash of their name, or by their place in the folder."
+    )
+
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
@@ -106,9 +117,11 @@ class Config:
             if type(value) in (int, float) and not (low <= value <= high and value < math.inf):
                 wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise ValueError(f"{flag(setting.name)} is {value}, and must be {wanted}")
+        if self.normalize == "weights" and not self.pretrained:
+            raise ValueError("--normalize weights needs --pretrained")
         if self.nesterov and not self.momentum:
             raise ValueError("--nesterov needs a --momentum above 0")
-        if self.warmup_epochs and self.loss in ("ce", "focal"):
+        if self.warmup_epochs and not self.method.has_warmup:
             raise ValueError(f"--loss {self.loss} has no warm-up; drop --warmup-epochs")
         if self.warmup_epochs >= self.epochs:
             raise ValueError(
@@ -116,9 +129,13 @@ class Config:
             )
 
     @property
+    def method(self) -> MethodEntry:
+        return METHODS[self.loss]
+
+    @property
     def idk(self) -> bool:
         """Whether the model has an "I don't know" output."""
-        return self.loss in ("socrates", "sat", "gamblers")
+        return self.method.idk
 
     def learning_rate(self, epoch: int) -> float:
         """The rate throughout an epoch, counted from 0."""

@@ -17,7 +17,8 @@ class Replayed:
     """
 
     def __init__(self, step: Callable[..., None], full_batch: int) -> None:
-        self.step, self.full_batch = step, full_batch
+        self.step = step
+        self.full_batch = full_batch
         self.stream = torch.cuda.Stream()
         self.graph: torch.cuda.CUDAGraph | None = None
         self.inputs: list[Tensor] = []
@@ -29,7 +30,9 @@ class Replayed:
     def assume(self, constants: Hashable) -> None:
         """Name the Python values that a capture bakes in. When they change, the step is captured again."""
         if constants != self.constants:
-            self.constants, self.graph, self.eager_steps = constants, None, 0
+            self.constants = constants
+            self.graph = None
+            self.eager_steps = 0
 
     def __call__(self, *inputs: Tensor) -> None:
         if len(inputs[0]) != self.full_batch:

@@ -1,8 +1,10 @@
 """A run from start to finish."""
 
 import warnings
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -11,11 +13,14 @@ from socrates_fast.metrics import Report, evaluate
 from socrates_fast.plots import history_plot, report_plots
 from socrates_fast.predictions import save_predictions
 from socrates_fast.runs.checkpoint import save_checkpoint
-from socrates_fast.runs.run import Run, check_unused, fresh_folder
+from socrates_fast.runs.folder import check_unused, fresh_folder, locked
+from socrates_fast.runs.run import Run
 from socrates_fast.storage import write_json
 from socrates_fast.training.config import Config
 from socrates_fast.training.data import Data, load_data
-from socrates_fast.training.models import build_model
+from socrates_fast.training.data.images import PixelRanges, UnreadableImage
+from socrates_fast.training.data.survey import Extent, pixel_ranges, refuse_unreadable, survey
+from socrates_fast.training.models import build_model, with_own_size
 from socrates_fast.training.progress import Progress, preparing
 from socrates_fast.training.recipes import configure, reconfigure
 from socrates_fast.training.trainer import Diverged, Trainer
@@ -33,36 +38,46 @@ def train(
     if resume and folder is None:
         raise ValueError("--resume needs --out, the folder of the run")
     earlier = Run.open(folder) if folder and resume and (folder / "config.json").exists() else None
-    config = reconfigure(earlier.config, **settings) if earlier else configure(**settings)
+    config = reconfigure(earlier.config, **settings) if earlier else with_own_size(configure(**settings))
 
-    with join(config.device) as world:
-        if folder and not earlier:
-            world.from_first(lambda: check_unused(folder))
-            if resume and world.rank == 0:
-                warnings.warn(f"{folder} holds no run yet, so a new one starts there", stacklevel=2)
-        backend = backends.resolve(config.backend, torch.empty(0, device=world.device))
-        data = world.in_turn(lambda: load_data(config))
-        with preparing(world):
-            trainer = _build_trainer(config, data, world)
-        run = Run.of(folder or world.from_first(lambda: fresh_folder(config)), config, data)
-        history = _restore(trainer, earlier, run) if earlier else []
-        if not earlier:
-            # Loading the data may have taken long enough for another run to take the folder.
-            world.from_first(lambda: check_unused(run.folder))
-        world.from_first(lambda: _begin(run, history, backend, world))
+    with ExitStack() as lock:
+        with join(config.device) as world:
+            if earlier:
+                world.from_first(lambda: lock.enter_context(locked(earlier.folder)))
+            elif folder:
+                world.from_first(lambda: check_unused(folder))
+                if resume and world.rank == 0:
+                    warnings.warn(f"{folder} holds no run yet, so a new one starts there", stacklevel=2)
+            # A run that stopped before its first checkpoint starts afresh.
+            begun = earlier if earlier and earlier.has_trained else None
+            backend = backends.resolve(config.backend, torch.empty(0, device=world.device))
+            data = world.in_turn(
+                lambda: load_data(config, begun.classes, begun.shape[1:]) if begun else load_data(config)
+            )
+            with preparing(world):
+                ranges, unreadable = world.from_first(lambda: _check_images(data, begun))
+                data = data.read_with(ranges, unreadable)
+                trainer = _build_trainer(config, data, world, fetch=not begun)
+            run = Run.of(folder or world.from_first(lambda: fresh_folder(config)), config, data)
+            run = replace(run, pixel_ranges=ranges, unreadable=unreadable)
+            history = _restore(trainer, begun, run) if begun else []
+            if not earlier:
+                world.from_first(lambda: _take(run.folder, lock))
+            world.from_first(lambda: _begin(run, history, backend, world))
 
-        with Progress(
-            config, data, run.folder, trainer.steps_per_epoch, len(history), backend, world
-        ) as progress:
-            _run_epochs(trainer, run, data, history, progress)
-        logits = {
-            name: trainer.predict(split).cpu() for name, split in data.splits.items() if name != "train"
-        }
-    return (run, _finish(run, data, logits, history)) if world.rank == 0 else None
+            with Progress(
+                config, data, run.folder, trainer.steps_per_epoch, len(history), backend, world
+            ) as progress:
+                _run_epochs(trainer, run, data, history, progress)
+            logits = {
+                name: trainer.predict(split).cpu() for name, split in data.splits.items() if name != "train"
+            }
+        return (run, _finish(run, data, logits, history)) if world.rank == 0 else None
 
 
 def _run_epochs(trainer: Trainer, run: Run, data: Data, history: list[dict], progress: Progress) -> None:
-    config, world = run.config, trainer.world
+    config = run.config
+    world = trainer.world
     # With no validation set the curves show the test set. Nothing is chosen by either.
     watched = "val" if "val" in data.splits else "test"
     held_out = data.splits[watched].settle(world.device)
@@ -83,20 +98,34 @@ def _run_epochs(trainer: Trainer, run: Run, data: Data, history: list[dict], pro
         progress.epoch(line, watched)
 
 
-def _build_trainer(config: Config, data: Data, world: World) -> Trainer:
+def _check_images(data: Data, begun: Run | None) -> tuple[PixelRanges, frozenset[str]]:
+    """Read the files now, so that none fails after the training. Gives the ranges, and what to leave out."""
+    found = survey(data.files(*(name for name in data.splits if name != "train" or begun is None)))
+    errors = {str(path): error for path, error in found.items() if isinstance(error, UnreadableImage)}
+    if begun is None:
+        refuse_unreadable(list(errors.values()))
+        return pixel_ranges(cast(Extent, found[path]) for path in data.files("train")), frozenset()
+    # Removing such a file could move others between the splits, and the training so far would be lost.
+    for error in errors.values():
+        warnings.warn(f"{error}. It is left out", stacklevel=2)
+    return begun.pixel_ranges, frozenset(errors)
+
+
+def _build_trainer(config: Config, data: Data, world: World, *, fetch: bool = True) -> Trainer:
     torch.manual_seed(config.seed)
     torch.backends.cudnn.benchmark = True
-    model = world.in_turn(lambda: build_model(config, data.shape, len(data.classes)))
+    model = world.in_turn(lambda: build_model(config, data.shape, len(data.classes), fetch=fetch))
     model.fit_normalization(config.normalize, data.splits["train"])
     return Trainer(config, model, data.splits["train"], world)
 
 
 def _restore(trainer: Trainer, earlier: Run, run: Run) -> list[dict]:
     """Load the checkpoint, and give the history up to it."""
-    if not earlier.checkpoint_path.exists() and not earlier.report_path.exists():
-        return []
     if (run.classes, run.splits["train"]) != (earlier.classes, earlier.splits["train"]):
-        raise ValueError(f"the training set in {run.config.data} is not the one that {run.folder} began with")
+        raise ValueError(
+            f"the training set in {run.config.data} is not the one that {run.folder} began with; "
+            "put back what was added, changed or removed"
+        )
     checkpoint = earlier.checkpoint()
     history = checkpoint.record["history"]
     if len(history) > run.config.epochs:
@@ -107,8 +136,14 @@ def _restore(trainer: Trainer, earlier: Run, run: Run) -> list[dict]:
     return history
 
 
+def _take(folder: Path, lock: ExitStack) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    lock.enter_context(locked(folder))
+    # Loading the data may have taken long enough for another run to use the folder.
+    check_unused(folder)
+
+
 def _begin(run: Run, history: list[dict], backend: str, world: World) -> None:
-    run.folder.mkdir(parents=True, exist_ok=True)
     if len(history) < run.config.epochs:
         # What an earlier, shorter run predicted is no longer what the checkpoint predicts.
         for stale in (run.report_path, *map(run.predictions_path, run.splits)):
@@ -120,7 +155,8 @@ def _begin(run: Run, history: list[dict], backend: str, world: World) -> None:
 def _record(trainer: Trainer, run: Run, history: list[dict]) -> None:
     # The checkpoint holds the history too, so a kill between these two writes loses and doubles nothing.
     if len(history) % run.config.checkpoint_every == 0 or len(history) == run.config.epochs:
-        save_checkpoint(run.checkpoint_path, trainer.checkpoint({"run": run.identity(), "history": history}))
+        record = {"run": run.identity(), "classes": run.classes, "history": history}
+        save_checkpoint(run.checkpoint_path, trainer.checkpoint(record))
     run.write_history(history)
 
 
@@ -130,7 +166,12 @@ def _finish(run: Run, data: Data, logits: dict[str, torch.Tensor], history: list
         save_predictions(run.predictions_path(name), values, labels, idk=run.idk, classes=run.classes)
     backend: backends.Backend = "reference" if run.config.backend == "reference" else "auto"
     report = evaluate(
-        logits["test"], data.splits["test"].labels, idk=run.idk, bins=run.config.bins, backend=backend
+        logits["test"],
+        data.splits["test"].labels,
+        idk=run.idk,
+        bins=run.config.bins,
+        backend=backend,
+        classes=run.classes,
     )
     report_plots(report, run.folder)
     history_plot({run.config.loss: history}, run.folder / "history.png")

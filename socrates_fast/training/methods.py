@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from socrates_fast.losses import FocalLoss, GamblersLoss, SATLoss, SocratesLoss
+from socrates_fast import losses
 from socrates_fast.metrics import Meter
 from socrates_fast.training.cclsc import Contrast
 from socrates_fast.training.config import Config
@@ -15,25 +15,13 @@ _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def build_criterion(config: Config, samples: int) -> Any:
-    backend, warmup, momentum = config.backend, config.warmup_epochs, config.target_momentum
-    match config.loss:
-        case "socrates":
-            return SocratesLoss(
-                samples,
-                gamma=config.gamma,
-                momentum=momentum,
-                variant=config.variant,
-                warmup_epochs=warmup,
-                backend=backend,
-            )
-        case "sat":
-            return SATLoss(samples, momentum=momentum, warmup_epochs=warmup, backend=backend)
-        case "gamblers":
-            return GamblersLoss(reward=config.reward, warmup_epochs=warmup, backend=backend)
-        case "focal":
-            return FocalLoss(gamma=config.gamma, backend=backend)
-        case "ce" | "ccl-sc":
-            return FocalLoss(gamma=0.0, backend=backend)
+    method = config.method
+    options = method.constants | {key: getattr(config, name) for key, name in method.options.items()}
+    if method.running_targets:
+        options["num_samples"] = samples
+    if method.has_warmup and not method.contrast:
+        options["warmup_epochs"] = config.warmup_epochs
+    return getattr(losses, method.criterion)(**options, backend=config.backend)
 
 
 class Method(nn.Module):
@@ -41,10 +29,12 @@ class Method(nn.Module):
 
     def __init__(self, config: Config, model: Classifier, samples: int, full_batch: int) -> None:
         super().__init__()
-        self.config, self.model, self.full_batch = config, model, full_batch
+        self.config = config
+        self.model = model
+        self.full_batch = full_batch
         self.criterion = build_criterion(config, samples)
         self.contrast = None
-        if config.loss == "ccl-sc":
+        if config.method.contrast:
             self.contrast = Contrast(
                 model, config.queue_size, config.contrast_temperature, config.encoder_momentum
             )

@@ -1,13 +1,12 @@
 """The networks. Each is normalisation, a body that gives features, and a linear head."""
 
-import difflib
-import sys
-from contextlib import redirect_stdout
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from socrates_fast.losses import add_idk_output
+from socrates_fast.training import backbones
 from socrates_fast.training.config import Config
 from socrates_fast.training.data.splits import Split
 
@@ -26,7 +25,8 @@ class Classifier(nn.Module):
         # Where the body wants three channels, these broadcast a grey image to them.
         self.register_buffer("mean", torch.zeros(channels, 1, 1))
         self.register_buffer("std", torch.ones(channels, 1, 1))
-        self.body, self.head = body, head
+        self.body = body
+        self.head = head
 
     def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
         features = self.body((images - self.mean) / self.std)
@@ -36,34 +36,47 @@ class Classifier(nn.Module):
         return self.features_and_logits(images)[1]
 
     def fit_normalization(self, how: str, train: Split) -> None:
+        if how == "weights":
+            return
         if how == "data":
             count = max(64, 2**22 // (train.shape[1] * train.shape[2]))
             sample = train.take(torch.arange(0, len(train), -(-len(train) // count)))
             std, mean = torch.std_mean(next(sample.in_order(count))[0].double(), (0, 2, 3))
         else:
             mean, std = torch.tensor(_IMAGENET if how == "imagenet" else [[0.5] * 3] * 2)[:, : len(self.mean)]
+        self.set_normalization(mean, std)
+
+    def set_normalization(self, mean: Tensor, std: Tensor) -> None:
         self.mean.copy_(mean.view(-1, 1, 1))
         self.std.copy_(std.view(-1, 1, 1).clamp(min=1 / 255))
+
+
+def with_own_size(config: Config) -> Config:
+    """The settings, with the image size that the pretrained weights call for, unless one was given."""
+    if config.image_size is not None or not config.pretrained or config.model in _OWN:
+        return config
+    return replace(config, image_size=backbones.own_size(config.model))
 
 
 def build_model(
     config: Config, shape: tuple[int, int, int], classes: int, *, fetch: bool = True
 ) -> Classifier:
     """The model that `config` names. With `fetch=False` no pretrained weights are loaded into it."""
-    own = {"small-cnn": _small_cnn, "vgg16": _vgg16}.get(config.model)
-    if own and config.pretrained:
-        raise ValueError(f"{config.model} has no pretrained weights; try resnet34 or torchvision:vgg16")
-    if own:
-        model = own(shape[0], classes + config.idk)
+    if config.model in _OWN:
+        if config.pretrained:
+            raise ValueError(f"{config.model} has no pretrained weights; try resnet34 or torchvision:vgg16")
+        model = _OWN[config.model](shape[0], classes + config.idk)
     else:
-        body, head = _torchvision(config.model.removeprefix("torchvision:"), config.pretrained, fetch)
+        body, head, normalization = backbones.load(config, shape[1:], fetch)
         if config.model == "resnet34" and not config.pretrained and max(shape[1:]) <= 64:
-            body.conv1, body.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
+            body.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+            body.maxpool = nn.Identity()
         if not config.pretrained or head.out_features != classes:
             head = nn.Linear(head.in_features, classes + config.idk)
         elif config.idk:
             head = add_idk_output(head)
         model = Classifier(body, head, 3)
+        model.set_normalization(*torch.tensor(normalization))
     try:
         with torch.no_grad():
             model.eval()(torch.zeros(1, *shape))
@@ -109,29 +122,4 @@ def _vgg16(channels: int, outputs: int) -> Classifier:
     return model
 
 
-def _torchvision(name: str, pretrained: bool, fetch: bool) -> tuple[nn.Module, nn.Linear]:
-    """A torchvision classifier without its last linear layer, and that layer."""
-    from torchvision import models
-
-    names = models.list_models(models)
-    name = name.lower().replace("-", "_")
-    if name not in names:
-        close = difflib.get_close_matches(name, ["small-cnn", *names])
-        hint = f"did you mean {' or '.join(close)}?" if close else "try small-cnn, vgg16 or resnet34"
-        raise ValueError(f"there is no model called {name!r}; {hint}")
-    auxiliary = {"googlenet": ["aux1", "aux2"], "inception_v3": ["AuxLogits"]}.get(name, [])
-    options = {"transform_input": pretrained, "init_weights": not pretrained} if auxiliary else {}
-    try:
-        with redirect_stdout(sys.stderr):
-            net = models.get_model(name, weights="DEFAULT" if pretrained and fetch else None, **options)
-    except (OSError, RuntimeError) as error:
-        raise OSError(f"cannot download the pretrained weights of {name}: {error}") from error
-    for part in auxiliary:
-        net.aux_logits = False
-        setattr(net, part, None)
-    if name.startswith("squeezenet"):
-        # Its head is a convolution before the pooling.
-        net.classifier = nn.Sequential(nn.Dropout(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1))
-    path, head = [(path, part) for path, part in net.named_modules() if isinstance(part, nn.Linear)][-1]
-    net.set_submodule(path, nn.Identity())
-    return net, head
+_OWN = {"small-cnn": _small_cnn, "vgg16": _vgg16}

@@ -12,6 +12,8 @@ from socrates_fast.training.config import Config
 from socrates_fast.training.data import Data
 from socrates_fast.training.world import World
 
+_NAMED_CLASSES = 40
+
 
 def _console(world: World) -> Console:
     return Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=world.rank > 0)
@@ -45,6 +47,9 @@ class Progress:
         where = f"{world.size} × {world.device.type}" if world.size > 1 else world.device
         images = f"{len(data.classes)} classes of {data.shape[1]}×{data.shape[2]} images"
         self._say(f"{config.loss}, {config.model}, {images}: {sizes}")
+        names = ", ".join(map(repr, data.classes[:_NAMED_CLASSES]))
+        unnamed = len(data.classes) - _NAMED_CLASSES
+        self._say(f"classes: {names}" + (f" and {unnamed:,} more" if unnamed > 0 else ""))
         self._say(f"training on {where} with the {backend} backend into {folder}")
         if epochs_done:
             self._say(f"resuming after epoch {epochs_done}")
@@ -63,8 +68,10 @@ class Progress:
         self.bar.advance(self.task)
 
     def epoch(self, line: dict[str, Any], watched: str) -> None:
-        began, self.started = self.started, time.perf_counter()
-        train, held_out = line["train"], line[watched]
+        began = self.started
+        self.started = time.perf_counter()
+        train = line["train"]
+        held_out = line[watched]
         self._say(
             f"epoch {line['epoch']:>{len(str(self.epochs))}}/{self.epochs}  "
             f"loss {train['loss']:.4f}  accuracy {train['accuracy']:7.2%}  "

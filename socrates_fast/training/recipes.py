@@ -73,9 +73,6 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
 }
 
-# Over the paper's 300 epochs these give its warm-ups of 150 and 100.
-_WARMUP_DIVISOR = {"sat": 2, "ccl-sc": 2, "gamblers": 3}
-
 
 def configure(**given: Any) -> Config:
     """The settings of a new run, from those `given` and their recipe."""
@@ -86,13 +83,13 @@ def configure(**given: Any) -> Config:
     if (name, data) == ("socrates-paper", "svhn"):
         settings |= {"flip": False, "rotate": 15.0}
     if given.get("pretrained"):
-        settings = {"normalize": "imagenet", "lr": 0.01} | settings
+        settings = {"normalize": "weights", "lr": 0.01} | settings
     if "lr_decay" in given or "lr_step" in given:
         settings["schedule"] = "step"
     settings["data_dir"] = str(Path(Config.data_dir).absolute())
     config = Config(**settings | given)
-    if "warmup_epochs" not in given and config.loss in _WARMUP_DIVISOR:
-        config = replace(config, warmup_epochs=config.epochs // _WARMUP_DIVISOR[config.loss])
+    if "warmup_epochs" not in given and (divisor := config.method.warmup_divisor):
+        config = replace(config, warmup_epochs=config.epochs // divisor)
     if unread := [flag(name) for name in given if not config.reads(name)]:
         warnings.warn(
             f"{config.loss} on a {config.schedule} schedule does not use {', '.join(unread)}", stacklevel=2
@@ -123,6 +120,10 @@ def _tidied(given: dict[str, Any]) -> dict[str, Any]:
         return str(Path(path).expanduser().absolute())
 
     given = dict(given)
+    for setting, value in given.items():
+        # An unset variable in a script gives these, and an empty path is the current folder.
+        if "" in (value if isinstance(value, list | tuple) else [value]):
+            raise ValueError(f"{flag(setting)} is empty; give it a value, or leave it out")
     if "data" in given:
         typed = str(given["data"])
         name = {_letters(name): name for name in NAMED_DATA}.get(_letters(typed))

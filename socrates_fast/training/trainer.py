@@ -13,8 +13,10 @@ from socrates_fast.training.augment import Augmenter
 from socrates_fast.training.config import Config
 from socrates_fast.training.data.splits import Split
 from socrates_fast.training.graph import Replayed
+from socrates_fast.training.inference import predict_split
 from socrates_fast.training.methods import Method
 from socrates_fast.training.models import Classifier
+from socrates_fast.training.optimizers import build_optimizer, load_optimizer_state, optimizer_state
 from socrates_fast.training.state import Checkpoint
 from socrates_fast.training.world import World
 
@@ -30,28 +32,21 @@ class Trainer:
         device = world.device
         if config.cuda_graph and (device.type != "cuda" or world.size > 1 or config.backend == "reference"):
             raise ValueError("--cuda-graph needs one process on a CUDA device, and the triton backend")
-        self.config, self.model, self.world = config, model, world
-        self.train, self.labels = train.settle(device), train.labels.to(device)
+        self.config = config
+        self.model = model
+        self.world = world
+        self.train = train.settle(device)
+        self.labels = train.labels.to(device)
         self.augment = Augmenter(config, len(train), train.shape[1:], device)
         batches = world.training_batches(torch.arange(len(train)), config.batch_size)
-        self.steps_per_epoch, full_batch = len(batches), len(batches[0])
+        self.steps_per_epoch = len(batches)
+        full_batch = len(batches[0])
 
         if config.channels_last:
             model.to(memory_format=torch.channels_last)
         self.method = Method(config, model, len(train), full_batch).to(device)
         self.forward = world.parallel(self.method)
-        self.optimizer = torch.optim.SGD(
-            model.parameters(),
-            config.lr,
-            config.momentum,
-            weight_decay=config.weight_decay,
-            nesterov=config.nesterov,
-            fused=device.type in ("cpu", "cuda"),
-        )
-        # SGD would make these in its first step. Made here, they can be loaded into and keep their layout.
-        self.velocity = {name: torch.zeros_like(weight) for name, weight in model.named_parameters()}
-        for name, weight in model.named_parameters():
-            self.optimizer.state[weight]["momentum_buffer"] = self.velocity[name]
+        self.optimizer = build_optimizer(config, model, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
         self.meter = Meter(idk=config.idk, bins=config.bins, backend=config.backend)
         self.loss_sum = torch.zeros((), device=device)
@@ -100,18 +95,11 @@ class Trainer:
             raise Diverged(f"the training loss is {loss}")
         return _figures(loss, self.meter)
 
-    @torch.no_grad()
     def predict(self, split: Split) -> Tensor:
-        """The float32 logits of every row, on every rank. Each row goes through the model once."""
+        """The float32 logits of every row, on every rank."""
         self.method.eval()
-        device, pixels_at_once = self.world.device, 2**17 if self.world.device.type == "cpu" else 2**20
-        size = max(self.config.batch_size // self.world.size, pixels_at_once // math.prod(split.shape[1:]))
-        rows = torch.arange(len(split))[self.world.rank :: self.world.size]
-        logits = torch.zeros(len(split), self.model.head.out_features, device=device)
-        if len(rows):
-            for pixels, index in split.batches(rows.split(size), device, self.config.workers):
-                logits.index_copy_(0, index, self.model(split.images(pixels)))
-        if not self.world.sum(logits).isfinite().all():
+        logits = predict_split(self.model, split, self.world, self.config.batch_size, self.config.workers)
+        if not logits.isfinite().all():
             raise Diverged("the model's outputs are not finite")
         return logits
 
@@ -127,13 +115,13 @@ class Trainer:
 
     def checkpoint(self, record: dict[str, Any]) -> Checkpoint:
         tensors = {f"method.{name}": tensor for name, tensor in self.method.state_dict().items()}
-        tensors |= {f"momentum.{name}": tensor for name, tensor in self.velocity.items()}
+        state = optimizer_state(self.optimizer, self.model)
+        tensors |= {f"optimizer.{name}": tensor for name, tensor in state.items()}
         return Checkpoint(tensors, record | {"scaler": self.scaler.state_dict()})
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.method.load_state_dict(checkpoint.part("method.", self.method.state_dict()))
-        for name, tensor in checkpoint.part("momentum.", self.velocity).items():
-            self.velocity[name].copy_(tensor)
+        load_optimizer_state(self.optimizer, self.model, checkpoint.under("optimizer."))
         self.scaler.load_state_dict(checkpoint.record["scaler"])
 
 

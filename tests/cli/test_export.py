@@ -85,3 +85,16 @@ def test_without_the_onnx_extra_it_says_what_to_install(cli, run, monkeypatch):
     status, _, err = cli("export", run.folder, "--format", "onnx")
     assert status == 2
     assert "socrates-fast[onnx]" in err
+
+
+def test_a_full_disk_is_one_message_and_leaves_no_file(cli, run):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    before = set(run.folder.iterdir())
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        status, _, err = cli("export", run.folder)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status, set(run.folder.iterdir())) == (2, before)
+    assert err.splitlines()[-1].endswith("model.pt2: File too large")

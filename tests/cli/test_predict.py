@@ -119,7 +119,7 @@ def test_bad_input_is_named_and_nothing_is_printed(cli, run, images, tmp_path):
     sf.Selector(0.0, idk=True, columns=4).save(other)
     (tmp_path / "broken.png").write_bytes(b"\x89PNG")
     for arguments, message in [
-        ([run.folder, pictures, tmp_path / "broken.png"], "broken.png"),
+        ([run.folder, tmp_path / "broken.png"], "broken.png"),
         ([run.folder, tmp_path / "absent.png"], "absent.png"),
         ([run.folder, run.folder], "no images under"),
         ([pictures, pictures], "not a run folder"),
@@ -130,3 +130,14 @@ def test_bad_input_is_named_and_nothing_is_printed(cli, run, images, tmp_path):
         assert message in err
     run.report_path.unlink()
     assert "is unfinished" in cli("predict", run.folder, pictures)[2]
+
+
+def test_one_damaged_image_costs_only_its_own_row(cli, run, images, tmp_path):
+    arguments = ["predict", run.folder, tmp_path / "pictures", "--json"]
+    whole = json.loads(cli(*arguments)[1])["predictions"]
+    (damaged := tmp_path / "pictures" / "07.png").write_bytes(damaged.read_bytes()[:50])
+    status, out, err = cli(*arguments)
+    assert (status, json.loads(out)["unreadable"]) == (1, [str(damaged)])
+    assert f"cannot read the image {damaged}" in err
+    for record, expected in zip(json.loads(out)["predictions"], whole[:7] + whole[8:], strict=True):
+        assert record == pytest.approx(expected, abs=1e-5)

@@ -42,6 +42,7 @@ def test_a_folder_with_odd_names_and_flags_that_override_a_recipe(cli, tmp_path)
     status, report, err = cli("train", "--data", tmp_path / "images", "--out", out, *flags.split(), *extra)
     assert (status, json.loads(report)["n"]) == (0, 3)
     assert f"into {out}" in err
+    assert "classes: '$x$', '=SUM(A1)', '[bold]'" in err
     config = json.loads((out / "config.json").read_text())
     assert [config[key] for key in ("classes", "flip", "shift", "bins")] == [names, False, 0, 10]
     assert np.load(out / "test-images.npz")["classes"].tolist() == names
@@ -52,6 +53,7 @@ def test_a_folder_with_odd_names_and_flags_that_override_a_recipe(cli, tmp_path)
     [
         ("--resume", 2, "--resume needs --out"),
         ("--data nowhere", 2, "nowhere does not exist"),
+        ("--data=", 2, "--data is empty"),
         ("--device tpu", 2, "no device 'tpu'"),
         ("--device cpu --cuda-graph", 2, "--cuda-graph needs"),
         ("--target-momentum 0", 2, "momentum"),

@@ -5,13 +5,14 @@ import pytest
 import torch
 
 import socrates_fast as sf
+from socrates_fast.training import method_table
+from socrates_fast.training.models import Classifier
 from socrates_fast.training.trainer import Diverged
 from socrates_fast.training.world import World
 
 METHODS = [
-    {"loss": "socrates"},
+    *({"loss": loss} for loss in method_table.METHODS),
     {"loss": "socrates", "variant": "authors", "warmup_epochs": 1},
-    *({"loss": loss} for loss in ("sat", "focal", "ce", "gamblers", "ccl-sc")),
 ]
 
 
@@ -109,3 +110,18 @@ def test_divergence_stops_the_run_before_it_is_saved(train, tmp_path):
     with pytest.raises(Diverged, match=r"diverged in epoch 1: .* lower --lr"):
         train(lr=1e20)
     assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["config.json", "history.jsonl"]
+
+
+def test_held_out_predictions_use_no_tf32(train, monkeypatch, request):
+    def watch(model, images, forward=Classifier.forward):
+        seen.append((torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32))
+        return forward(model, images)
+
+    seen = []
+    torch.backends.cuda.matmul.allow_tf32 = True
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    monkeypatch.setattr(Classifier, "forward", watch)
+    train(epochs=1)
+    # The first call only tries the image size. The others give the epoch's figures, val.npz and test.npz.
+    assert seen == [(True, True), *[(False, False)] * 3]
+    assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32) == (True, True)

@@ -5,7 +5,8 @@ from torch import nn
 
 from socrates_fast.training.config import Config
 from socrates_fast.training.data.splits import TensorSplit
-from socrates_fast.training.models import build_model
+from socrates_fast.training.models import build_model, with_own_size
+from socrates_fast.training.recipes import configure
 
 
 def test_vgg16_is_the_papers():
@@ -83,3 +84,34 @@ def test_normalisation():
     assert model(images.permute(0, 3, 1, 2)).isfinite().all()
     model.fit_normalization("symmetric", split)
     assert model.mean.flatten().tolist() == model.std.flatten().tolist() == [0.5] * 3
+
+
+def test_no_download_takes_weights_only_from_the_cache(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.hub, "get_dir", lambda: str(tmp_path))
+    monkeypatch.setattr(torch.hub, "download_url_to_file", lambda *_, **__: pytest.fail("it downloads"))
+    config = Config(model="squeezenet1_1", pretrained=True, download=False)
+    with pytest.raises(OSError, match="not on this machine; drop --no-download"):
+        build_model(config, (3, 32, 32), 5)
+    source = torchvision.models.squeezenet1_1()
+    (tmp_path / "checkpoints").mkdir()
+    name = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.url.rpartition("/")[2]
+    torch.save(source.state_dict(), tmp_path / "checkpoints" / name)
+    assert torch.equal(build_model(config, (3, 32, 32), 5).body.features[0].weight, source.features[0].weight)
+
+
+def test_size_and_normalisation_are_those_of_the_weights(monkeypatch):
+    # Small networks behind the real names and metadata.
+    def tiny(name, weights, image_size=224):
+        if name == "vit_h_14":
+            return torchvision.models.VisionTransformer(image_size, 14, 1, 1, 4, 4)
+        return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 1000))
+
+    monkeypatch.setattr(torchvision.models, "get_model", tiny)
+    config = with_own_size(configure(model="vit_h_14", pretrained=True))
+    assert config.image_size == 518
+    assert build_model(config, (3, 518, 518), 5, fetch=False).body.image_size == 518
+    for name, mean in (("efficientnet_v2_l", 0.5), ("resnet34", 0.485)):
+        config = with_own_size(configure(model=name, pretrained=True))
+        model = build_model(config, (3, 8, 8), 5)
+        model.fit_normalization(config.normalize, None)
+        assert (config.image_size, model.mean[0].item()) == (None, pytest.approx(mean))

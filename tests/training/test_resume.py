@@ -1,5 +1,7 @@
+import copy
 import errno
 import json
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -16,8 +18,10 @@ import torch
 from PIL import Image
 
 from socrates_fast.runs.checkpoint import Checkpoint, save_checkpoint
+from socrates_fast.runs.folder import locked
 from socrates_fast.runs.run import Run
 from socrates_fast.training import loop
+from socrates_fast.training.optimizers import load_optimizer_state, optimizer_state
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run"
 
@@ -204,7 +208,7 @@ def test_a_damaged_or_foreign_checkpoint_is_refused_and_runs_nothing(sample, tra
     ("change", "message"),
     [
         ({"format": "transformers"}, "is not a socrates-fast run"),
-        ({"version": 2}, "upgrade"),
+        ({"version": 9}, "upgrade"),
         ({"lr": "fast"}, "damaged: --lr cannot be 'fast'"),
         ({"classes": 10}, "damaged: classes"),
         ({"classes": ["a", "b"]}, "does not fit this run's config.json"),
@@ -227,3 +231,65 @@ def test_a_damaged_history_is_refused_and_a_resume_mends_it(sample, content):
     with pytest.raises(ValueError, match=r"history\.jsonl is damaged"):
         Run.open(sample).history()
     assert loop.train(sample, resume=True, device="cpu")[0].history() == Run.open(SAMPLE).history()
+
+
+def test_classes_may_be_renamed_but_not_reordered(sample, train):
+    for run in (Run.open(sample), train(epochs=1)):
+        path = run.folder / "config.json"
+        stored = json.loads(path.read_text())
+        path.write_text(json.dumps(stored | {"classes": ["zero", *run.classes[1:]]}))
+        Run.open(run.folder).load_model()
+        path.write_text(json.dumps(stored | {"classes": ["1", "0", *run.classes[2:]]}))
+        with pytest.raises(ValueError, match="out of order: '1' was trained as class 1, not 0"):
+            Run.open(run.folder).load_model()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="locks a folder")
+def test_a_second_run_is_kept_out_of_a_live_one(train, monkeypatch, tmp_path, assert_same_run):
+    def record_and_intrude(*arguments, record=loop._record):
+        record(*arguments)
+        with pytest.raises(ValueError, match="another run is training in"):
+            loop.train(tmp_path / "live", resume=True)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "_record", record_and_intrude)
+        train("live", epochs=1, schedule="step")
+        live = train("live", epochs=2, resume=True)
+    assert_same_run(live.folder, train(epochs=2, schedule="step").folder)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="forks")
+def test_a_worker_that_outlives_its_run_holds_no_lock(tmp_path):
+    context = multiprocessing.get_context("fork")
+    started = context.Event()
+    released = context.Event()
+    with locked(tmp_path):
+        worker = context.Process(target=lambda: (started.set(), released.wait(60)))
+        worker.start()
+        started.wait(60)
+    try:
+        with locked(tmp_path):
+            assert worker.is_alive()
+    finally:
+        released.set()
+        worker.join()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.RMSprop, torch.optim.NAdam])
+def test_the_state_of_any_optimiser_is_kept(kind):
+    def step(model, optimizer):
+        model(images).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    images = torch.rand(2, 3, 4, 4)
+    model = torch.nn.Conv2d(3, 2, 3).to(memory_format=torch.channels_last)
+    step(model, optimizer := kind(model.parameters()))
+    twin = copy.deepcopy(model)
+    state = {name: tensor.clone().contiguous() for name, tensor in optimizer_state(optimizer, model).items()}
+    load_optimizer_state(resumed := kind(twin.parameters()), twin, state)
+    step(model, optimizer)
+    step(twin, resumed)
+    assert torch.equal(twin.weight, model.weight)
+    with pytest.raises(ValueError, match=r"does not fit .* optimizer\.bias\.step"):
+        load_optimizer_state(resumed, twin, {"bias.step": torch.ones(7)})

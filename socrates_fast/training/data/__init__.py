@@ -2,14 +2,20 @@
 
 import re
 import warnings
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
+
+import torch
 
 from socrates_fast.training.config import MAX_SIDE, NAMED_DATA, Config
 from socrates_fast.training.data.arrays import corrupted_test_set, load_npz, npz_test_set
 from socrates_fast.training.data.folders import folder_split, load_folder
+from socrates_fast.training.data.holdout import hold_out
+from socrates_fast.training.data.images import PixelRanges, Size
 from socrates_fast.training.data.named import load_named
-from socrates_fast.training.data.splits import Source, Split, hold_out
+from socrates_fast.training.data.splits import FileSplit, Source, Split
 
 TEST_FRACTION = 0.2
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z")
@@ -25,20 +31,37 @@ class Data:
     def shape(self) -> tuple[int, int, int]:
         return self.splits["train"].shape
 
+    def files(self, *splits: str) -> list[Path]:
+        """The image files of these splits."""
+        chosen = (self.splits[name] for name in splits)
+        return [path for split in chosen if isinstance(split, FileSplit) for path in split.paths]
 
-def load_data(config: Config) -> Data:
-    classes, train, val, test = _source(config)
+    def read_with(self, ranges: PixelRanges, unreadable: Collection[str] = ()) -> Self:
+        """The same data with deep files scaled by `ranges`, and the `unreadable` ones left out."""
+        splits = dict(self.splits)
+        for name, split in self.splits.items():
+            if isinstance(split, FileSplit):
+                kept = [row for row, file in enumerate(split.names) if file not in unreadable]
+                splits[name] = replace(split, ranges=ranges).take(torch.tensor(kept, dtype=torch.int64))
+        return replace(self, splits=splits)
+
+
+def load_data(config: Config, trained_classes: Collection[str] = (), size: Size | None = None) -> Data:
+    """The splits. A run that has begun gives its classes and size, and so keeps its reading of a folder."""
+    if size is None and config.image_size is not None:
+        size = config.image_size, config.image_size
+    classes, train, val, test = _source(config, trained_classes, size)
     if max(train.shape[1:]) > MAX_SIDE:
         raise ValueError(
             f"the images are {train.shape[1]}×{train.shape[2]}, and a side may have {MAX_SIDE} pixels; "
             "give --image-size"
         )
     if test is None:
-        train, test = hold_out(train, TEST_FRACTION)
+        train, test = hold_out(train, TEST_FRACTION, "test", config.split_by)
         if test is None:
             raise ValueError(f"{config.data} has no test set, and too few images to hold one out")
     if val is None:
-        train, val = hold_out(train, config.val_fraction)
+        train, val = hold_out(train, config.val_fraction, "val", config.split_by)
     if len(train.labels.unique()) < 2:
         raise ValueError(f"the training images of {config.data} are all of one class")
     if absent := sorted(set(range(len(classes))) - set(train.labels.tolist())):
@@ -51,7 +74,7 @@ def load_data(config: Config) -> Data:
         name = "test-" + re.sub(r"[^\w.-]", "_", path.name if path.is_dir() else path.stem)
         if name in splits:
             raise ValueError(f"two extra test sets would both be saved as {name}.npz; rename {path}")
-        splits[name] = _extra_test_set(path, classes, train.shape)
+        splits[name] = load_test_set(path, classes, train.shape)
     for name, split in splits.items():
         if split.shape != train.shape:
             raise ValueError(
@@ -61,8 +84,7 @@ def load_data(config: Config) -> Data:
     return Data(classes, splits)
 
 
-def _source(config: Config) -> Source:
-    size = None if config.image_size is None else (config.image_size, config.image_size)
+def _source(config: Config, trained_classes: Collection[str], size: Size | None) -> Source:
     if config.data in NAMED_DATA:
         return load_named(config.data, config.data_dir, config.download, size)
     path = Path(config.data)
@@ -70,7 +92,7 @@ def _source(config: Config) -> Source:
         raise ValueError(f"{path} does not exist; --data takes a folder, an .npz or {', '.join(NAMED_DATA)}")
     if path.is_file() and path.suffix.lower() in _ARCHIVES:
         raise ValueError(f"{path} is an archive; unpack it, and give its folder")
-    return load_folder(path, size) if path.is_dir() else load_npz(path, size)
+    return load_folder(path, size, trained_classes) if path.is_dir() else load_npz(path, size)
 
 
 def _extra_paths(path: Path) -> list[Path]:
@@ -80,7 +102,8 @@ def _extra_paths(path: Path) -> list[Path]:
     return corruptions or [path]
 
 
-def _extra_test_set(path: Path, classes: list[str], shape: tuple[int, int, int]) -> Split:
+def load_test_set(path: Path, classes: list[str], shape: tuple[int, int, int]) -> Split:
+    """Labelled images for a model with these `classes`: a folder, an .npz or a .npy of CIFAR-C."""
     if path.is_dir():
         return folder_split(path, classes, shape)
     return (corrupted_test_set if path.suffix.lower() == ".npy" else npz_test_set)(path, classes, shape[1:])

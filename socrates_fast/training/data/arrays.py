@@ -4,9 +4,11 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from socrates_fast.training.data.images import Size
 from socrates_fast.training.data.splits import Source, TensorSplit
@@ -28,13 +30,17 @@ def load_npz(path: Path, size: Size | None) -> Source:
 
 
 def npz_test_set(path: Path, classes: list[str], size: Size) -> TensorSplit:
-    """The test set of an .npz file, or its only set."""
+    """The test set of an .npz file, or its only set. If it names its classes, they are matched by name."""
     pairs, names = _read_npz(path)
     with _naming(path):
         images, labels = pairs.get("test") or next(iter(pairs.values()))
-        if names is not None and [str(name) for name in names] != classes:
-            raise ValueError("its classes are not those of the training set")
-        return _split(images, labels, classes, size, "test")
+        own = classes if names is None else _classes(labels, names, fewest=1)
+        split = _split(images, labels, own, size, "test")
+        number = {name: n for n, name in enumerate(classes)}
+        for label in split.labels.unique().tolist():
+            if own[label] not in number:
+                raise ValueError(f"{own[label]!r} is a class that the training set does not have")
+        return replace(split, labels=torch.tensor([number.get(name, -1) for name in own])[split.labels])
 
 
 def corrupted_test_set(path: Path, classes: list[str], size: Size) -> TensorSplit:
@@ -72,7 +78,7 @@ def _read_npz(path: Path) -> tuple[dict[str, Pair], np.ndarray | None]:
             return pairs, file[stored["classes"]].ravel() if "classes" in stored else None
 
 
-def _classes(labels: np.ndarray, names: np.ndarray | None) -> list[str]:
+def _classes(labels: np.ndarray, names: np.ndarray | None, fewest: int = 2) -> list[str]:
     if names is not None:
         classes = names.astype(str).tolist()
     elif labels.dtype.kind in "US":
@@ -81,7 +87,7 @@ def _classes(labels: np.ndarray, names: np.ndarray | None) -> list[str]:
         raise ValueError(f"label {labels.max()} is not a class number below {_MAX_CLASSES:,}")
     else:
         classes = [str(number) for number in range(int(labels.max(initial=0)) + 1)]
-    if len(set(classes)) < max(len(classes), 2):
+    if len(set(classes)) < max(len(classes), fewest):
         raise ValueError(f"it needs at least two classes, with different names, and has {classes[:10]}")
     return classes
 

@@ -2,19 +2,53 @@
 
 import statistics
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 Size = tuple[int, int]
 """Height and width."""
+Depth = Literal["byte", "integer", "float", "high byte"]
+"""How a file holds its values. Of 16-bit colour, Pillow gives only the high byte."""
+PixelRanges = Mapping[str, tuple[float, float]]
+"""For "integer" and "float" files, the values that become black and white."""
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
 SUFFIXES |= {".ppm", ".pgm", ".pbm"}
+FULL_RANGES: PixelRanges = {"integer": (0, 65536), "float": (0, 1)}
 _LARGEST_DEFAULT = 224
+# By EXIF orientation. `ImageOps.exif_transpose` also rewrites the other tags, and fails on a mistyped one.
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# By a TIFF's sample format and bits, the two that Pillow reads with the wrong sign.
+_MISREAD = {((2,), (8,)): np.int8, ((1,), (32,)): np.uint32}
+
+
+class UnreadableImage(ValueError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(path, str(cause))
+        self.path = path
+
+    def __str__(self) -> str:
+        return "cannot read the image {}: {}".format(*self.args)
+
+
+class Decoded(NamedTuple):
+    image: Image.Image
+    depth: Depth
+    values: np.ndarray | None = None
+    """The grey values of an "integer" or "float" file."""
 
 
 def is_hidden(name: str) -> bool:
@@ -25,7 +59,8 @@ def find_images(folder: Path, _above: tuple[Path, ...] = ()) -> tuple[list[Path]
     """The image files at any depth under `folder`, in order, and the other visible files."""
     if (real := folder.resolve()) in _above:
         raise ValueError(f"{folder} leads back to {real} through a link, so its images would repeat")
-    images, others = [], []
+    images = []
+    others = []
     for path in sorted(folder.iterdir(), key=lambda path: path.name):
         if is_hidden(path.name):
             continue
@@ -47,27 +82,79 @@ def warn_of_strays(strays: Sequence[Path], folder: Path) -> None:
         )
 
 
-def open_image(path: Path) -> Image.Image:
-    """Decode a file to upright RGB, with white behind whatever is transparent."""
+def decode(path: Path, *, draft: bool = False) -> Decoded:
+    """A file, upright. As a `draft`, a JPEG is still read to its end, but comes out smaller and sooner."""
     try:
         with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
+            high_byte = any("RGB" in str(tile[3]) and ";16" in str(tile[3]) for tile in file.tile)
+            high_byte &= file.format in ("PNG", "TIFF")
+            if draft:
+                file.draft(None, (1, 1))
+            file.load()
+            turn = _TO_UPRIGHT.get(file.getexif().get(ExifTags.Base.Orientation, 1))
+            image = file.copy() if turn is None else file.transpose(turn)
+            tags = getattr(file, "tag_v2", {})
     # Pillow's decoders report damage in several ways.
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise ValueError(f"cannot read the image {path}: {error}") from error
-    if image.mode.startswith("I"):
-        # `convert` would clip 16-bit grey at 255, not scale it.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        raise UnreadableImage(path, error) from error
+    stored = tags.get(ExifTags.Base.SampleFormat, (1,)), tags.get(ExifTags.Base.BitsPerSample)
+    if stored in _MISREAD:
+        return Decoded(image, "integer", np.asarray(image).view(_MISREAD[stored]))
+    if not image.mode.startswith(("I", "F")):
+        return Decoded(image, "high byte" if high_byte else "byte")
+    values = np.asarray(image)
+    if not np.isfinite(values).all():
+        raise UnreadableImage(path, "it holds NaN or infinity")
+    return Decoded(image, "float" if image.mode == "F" else "integer", values)
+
+
+def fits_full_range(depth: str, low: float, high: float) -> bool:
+    """Whether values lie in their type's usual range, and fill enough of it not to come out black."""
+    white = FULL_RANGES[depth][1]
+    return low >= 0 and high <= white and not 0 < high < white / 256
+
+
+def _to_bytes(path: Path, depth: str, values: np.ndarray, ranges: PixelRanges) -> np.ndarray:
+    low = values.min()
+    high = values.max()
+    if depth not in ranges and not fits_full_range(depth, low, high):
+        raise UnreadableImage(
+            path,
+            f"its {depth} values run from {low:g} to {high:g}, and the run has no range for such files; "
+            "convert it to 8 bits, as the training images are",
+        )
+    black, white = ranges.get(depth, FULL_RANGES[depth])
+    levels = np.floor((values.astype(np.float64) - black) * (256 / (white - black)))
+    pixels = levels.clip(0, 255).astype(np.uint8)
+    if (low < high and pixels.min() == pixels.max()) or ((levels < 0) | (levels > 256)).mean() > 0.5:
+        warnings.warn(
+            f"little is left of {path}: its values run from {low:g} to {high:g}, "
+            f"and the run's from {black:g} to {white:g}",
+            stacklevel=2,
+        )
+    return pixels
+
+
+def open_image(path: Path, ranges: PixelRanges | None = None) -> Image.Image:
+    """Decode a file to upright 8-bit RGB, with white behind whatever is transparent."""
+    image, depth, values = decode(path)
+    if values is not None:
+        image = Image.fromarray(_to_bytes(path, depth, values, ranges or {}))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    if depth == "high byte" and image.getbbox() is None:
+        warnings.warn(f"{path} comes out black: 16-bit colour is read by its high byte", stacklevel=2)
+    return image
 
 
-def read_images(paths: Sequence[Path], size: Size, channels: int = 3) -> torch.Tensor:
+def read_images(
+    paths: Sequence[Path], size: Size, channels: int = 3, ranges: PixelRanges | None = None
+) -> torch.Tensor:
     """Files as uint8 (n, height, width, channels), each scaled to cover `size` and cropped centrally."""
     pixels = np.empty((len(paths), *size, channels), np.uint8)
     for row, path in enumerate(paths):
-        image = open_image(path)
+        image = open_image(path, ranges)
         if image.size != size[::-1]:
             image = ImageOps.fit(image, size[::-1], Image.Resampling.BILINEAR)
         pixels[row] = np.atleast_3d(np.asarray(image.convert("L") if channels == 1 else image))
@@ -76,7 +163,7 @@ def read_images(paths: Sequence[Path], size: Size, channels: int = 3) -> torch.T
 
 def usual_size(paths: Sequence[Path]) -> Size:
     """The size that a sample of the files share, or else a square of their median short side; 224 at most."""
-    sizes = [open_image(path).size[::-1] for path in paths[:: max(1, len(paths) // 32)]]
+    sizes = [decode(path).image.size[::-1] for path in paths[:: max(1, len(paths) // 32)]]
     if len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_DEFAULT:
         return sizes[0]
     side = min(statistics.median_low(map(min, sizes)), _LARGEST_DEFAULT)

@@ -51,7 +51,10 @@ def _open(name: str, root: str, download: bool, split: str) -> Any:
 def _split(name: str, dataset: Any, size: Size | None) -> Split:
     if name == "food101":
         # The public interface decodes an image for each label that it gives.
-        return FileSplit(torch.tensor(dataset._labels), (3, *(size or (224, 224))), dataset._image_files)
+        files = dataset._image_files
+        return FileSplit(
+            torch.tensor(dataset._labels), (3, *(size or (224, 224))), files, files[0].parents[1]
+        )
     if name == "svhn":
         return TensorSplit.of(dataset.data.transpose(0, 2, 3, 1), dataset.labels, size)
     if name == "fashion-mnist":

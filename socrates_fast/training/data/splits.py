@@ -3,7 +3,7 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from socrates_fast.training.data.images import Size, read_images
+from socrates_fast.training.data.images import PixelRanges, Size, read_images
 
 _LARGEST_RESIDENT_IMAGE = 64 * 64
 _LARGEST_RESIDENT_SPLIT = 2**31
@@ -34,6 +34,11 @@ class Split(ABC):
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Each sample's file, or its row in the arrays that it came from."""
 
     @abstractmethod
     def take(self, rows: Tensor) -> Self:
@@ -56,6 +61,11 @@ class Split(ABC):
         images = (pixels / 255 if pixels.dtype == torch.uint8 else pixels).permute(0, 3, 1, 2)
         return images if images.shape[2:] == self.shape[1:] else _cover(images, self.shape[1:])
 
+    def images_at(self, rows: Sequence[int] | Tensor) -> Tensor:
+        """The float images of these rows, on the CPU."""
+        index = torch.as_tensor(rows, dtype=torch.int64)
+        return self.images(next(self.batches([index], torch.device("cpu"))).pixels)
+
     def in_order(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Float images and their labels on the CPU, from the first row to the last."""
         for pixels, index in self.batches(torch.arange(len(self)).split(batch_size), torch.device("cpu")):
@@ -65,16 +75,24 @@ class Split(ABC):
 @dataclass(frozen=True)
 class TensorSplit(Split):
     pixels: Tensor
+    origins: np.ndarray
+    """What `names` gives as text."""
 
     @classmethod
     def of(cls, pixels: np.ndarray, labels: Sequence[int] | np.ndarray, size: Size | None) -> Self:
         """From (n, height, width, channels) pixels: uint8, or float32 in [0, 1]."""
         height, width = size or pixels.shape[1:3]
         shape = (pixels.shape[3], height, width)
-        return cls(torch.from_numpy(np.array(labels, np.int64)), shape, torch.from_numpy(pixels).contiguous())
+        numbers = torch.from_numpy(np.array(labels, np.int64))
+        return cls(numbers, shape, torch.from_numpy(pixels).contiguous(), np.arange(len(pixels)))
+
+    @property
+    def names(self) -> list[str]:
+        return list(map(str, self.origins))
 
     def take(self, rows: Tensor) -> Self:
-        return replace(self, labels=self.labels[rows], pixels=self.pixels[rows])
+        origins = self.origins[rows.numpy()]
+        return replace(self, labels=self.labels[rows], pixels=self.pixels[rows], origins=origins)
 
     def settle(self, device: torch.device) -> Split:
         if self.pixels.nbytes > _LARGEST_RESIDENT_SPLIT:
@@ -93,6 +111,19 @@ class TensorSplit(Split):
 @dataclass(frozen=True)
 class FileSplit(Split, Dataset):
     paths: list[Path]
+    root: Path
+    """The folder that has a folder for each class."""
+    ranges: PixelRanges = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        return list(map(str, self.paths))
+
+    @property
+    def names_in_class(self) -> list[str]:
+        """Each file's path within the folder of its class, which stays when its label is corrected."""
+        depth = len(self.root.parts) + 1
+        return ["/".join(path.parts[depth:]) for path in self.paths]
 
     def __getitem__(self, rows: Tensor) -> Tensor | ValueError:
         try:
@@ -102,7 +133,7 @@ class FileSplit(Split, Dataset):
             return error
 
     def _read(self, rows: Sequence[int]) -> Tensor:
-        return read_images([self.paths[row] for row in rows], self.shape[1:], self.shape[0])
+        return read_images([self.paths[row] for row in rows], self.shape[1:], self.shape[0], self.ranges)
 
     def take(self, rows: Tensor) -> Self:
         return replace(self, labels=self.labels[rows], paths=[self.paths[row] for row in rows.tolist()])
@@ -112,7 +143,8 @@ class FileSplit(Split, Dataset):
         area = height * width
         if area > _LARGEST_RESIDENT_IMAGE or len(self) * area * channels > _LARGEST_RESIDENT_SPLIT:
             return self
-        return TensorSplit(self.labels, self.shape, self._read(range(len(self))).to(device))
+        pixels = self._read(range(len(self))).to(device)
+        return TensorSplit(self.labels, self.shape, pixels, np.array(self.paths, object))
 
     def batches(self, rows: Sequence[Tensor], device: torch.device, workers: int = 0) -> Iterator[Batch]:
         # Its own generator keeps the loader from drawing on the random numbers of dropout.
@@ -156,17 +188,3 @@ class Source(NamedTuple):
     train: Split
     val: Split | None = None
     test: Split | None = None
-
-
-def hold_out(split: Split, fraction: float) -> tuple[Split, Split | None]:
-    """The rest, and that share of each class: the same rows for every seed, and never all of a class."""
-    # NumPy promises that RandomState's streams never change, so an old run finds the same rows.
-    order = torch.from_numpy(np.random.RandomState(0).permutation(len(split)))
-    order = order[split.labels[order].argsort(stable=True)]
-    held = torch.zeros(len(split), dtype=torch.bool)
-    for rows in order.split(split.labels.bincount().tolist()):
-        if fraction and len(rows) > 1:
-            held[rows[: min(max(round(fraction * len(rows)), 1), len(rows) - 1)]] = True
-    if not held.any():
-        return split, None
-    return split.take((~held).nonzero()[:, 0]), split.take(held.nonzero()[:, 0])

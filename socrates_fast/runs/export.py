@@ -1,0 +1,77 @@
+"""A run as one file that decides without this package, and says how to feed it."""
+
+import io
+import json
+import logging
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from socrates_fast.runs.deploy import Abstainer
+from socrates_fast.runs.run import Run
+from socrates_fast.storage import atomic
+from socrates_fast.training.data.images import FULL_RANGES
+
+OUTPUTS = ["label", "confidence", "accept"]
+
+
+def preparation(run: Run) -> dict[str, Any]:
+    """What `read_images` does to a file, for a caller to repeat: as values, and as steps in words."""
+    channels, height, width = run.shape
+    return {
+        "mode": "L" if channels == 1 else "RGB",
+        "height": height,
+        "width": width,
+        "resample": "bilinear",
+        "background": "white",
+        "pixel_ranges": {**FULL_RANGES, **run.pixel_ranges},
+        "divide_by": 255,
+        "steps": [
+            "Turn the image upright by its EXIF orientation (Pillow: ImageOps.exif_transpose).",
+            "If it is grey with integers of over 8 bits or floats, take low and high from pixel_ranges, and "
+            "make each value v the byte floor(256 * (v - low) / (high - low)), clipped to 0..255.",
+            "Lay whatever is transparent on the background, and convert to RGB.",
+            "Crop it centrally to the proportions of width and height, and scale it to them with resample, "
+            "antialiased (Pillow: ImageOps.fit).",
+            "Convert it to mode (Pillow: Image.convert).",
+            "Divide by divide_by, as float32, in the order (batch, channels, height, width). "
+            "Do not normalise: the model does.",
+        ],
+    }
+
+
+def export_model(abstainer: Abstainer, path: str | Path, *, onnx: bool) -> dict[str, Any]:
+    """Write one file that runs without this package, at any batch size. Gives its stored description."""
+    if onnx and not (find_spec("onnx") and find_spec("onnxscript")):
+        raise ValueError('ONNX export needs more packages: pip install "socrates-fast[onnx]"')
+    run = abstainer.run
+    description = {
+        "input": ["batch", *run.shape],
+        "outputs": OUTPUTS,
+        "classes": run.classes,
+        "preprocessing": preparation(run),
+        "selector": abstainer.selector.to_dict(),
+    }
+    example = (torch.zeros(2, *run.shape),)
+    batch = ({0: torch.export.Dim("batch")},)
+    program = torch.export.export(abstainer.requires_grad_(False), example, dynamic_shapes=batch)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with atomic(path) as partial:
+        if onnx:
+            logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                converted = torch.onnx.export(
+                    program, input_names=["images"], output_names=OUTPUTS, dynamic_shapes=batch, verbose=False
+                )
+            assert converted is not None
+            converted.model.metadata_props["socrates-fast"] = json.dumps(description)
+            converted.save(partial, external_data=False)
+        else:
+            # torch's own writer aborts the process when the disk is full.
+            content = io.BytesIO()
+            torch.export.save(program, content, extra_files={"socrates-fast": json.dumps(description)})
+            partial.write_bytes(content.getbuffer())
+    return description

@@ -1,0 +1,81 @@
+"""Which of a data set's folders are its splits."""
+
+import re
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+
+from socrates_fast.training.data.images import is_hidden
+
+_SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_hidden(path.name))
+
+
+def unwrapped(folder: Path, kept: Collection[str] = ()) -> Path:
+    """An unpacked archive often has one folder around everything. One with a name in `kept` is not that."""
+    while len(inside := subfolders(folder)) == 1 and inside[0].name not in kept and subfolders(inside[0]):
+        if inside[0].resolve() in (folder.resolve(), *folder.resolve().parents):
+            break
+        folder = inside[0]
+    return folder
+
+
+def split_folders(root: Path, trained_classes: Collection[str] = ()) -> dict[str, Path]:
+    """The folders of `train`, and of `val` and `test` if there are any.
+
+    The classes of a run that has begun stay classes, whatever they are called.
+    """
+    root = unwrapped(
+        root, [case(word) for word in _SPLIT_WORDS for case in (str.lower, str.title, str.upper)]
+    )
+    folders = subfolders(root)
+    if trained_classes and {folder.name for folder in folders} >= set(trained_classes):
+        return {"train": root}
+    # Of two folders for one split, the one with the bare name comes last, and is taken.
+    ordered = sorted(folders, key=lambda folder: folder.name.lower() in _SPLIT_WORDS)
+    parts = {split: folder for folder in ordered if (split := _split_and_rest(folder)[0])}
+    if "train" in parts and _are_splits(parts):
+        for folder in folders:
+            if folder not in parts.values():
+                warnings.warn(f"passed over {folder}: it is not a split that training uses", stacklevel=2)
+        return parts | {"train": unwrapped(parts["train"])}
+    held_out = [folder for folder in parts.values() if folder.name.lower() in _SPLIT_WORDS]
+    if any(map(subfolders, held_out)):
+        raise ValueError(f"{root} has {' and '.join(f.name for f in held_out)}, but no train folder")
+    _warn_of_repeated_classes(root, folders)
+    return {"train": root}
+
+
+def _split_and_rest(folder: Path) -> tuple[str | None, list[str]]:
+    """The split that a name such as `seg_train` or `TestSet` speaks of, and its other words."""
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", folder.name)]
+    words = [part for word in words for part in re.split(r"(?<=.)(set|data)$", word) if part]
+    splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
+    return splits.pop() if len(splits) == 1 else None, [word for word in words if word not in _SPLIT_WORDS]
+
+
+def _are_splits(parts: dict[str, Path]) -> bool:
+    """Beside `bus`, a `train` of images is a class, and so is a `bullet_train` beside a `test_tube`."""
+    rest = _split_and_rest(parts["train"])[1]
+    others = [folder for split, folder in parts.items() if split != "train"]
+    if any(_split_and_rest(folder)[1] == rest for folder in others):
+        return True
+    return len(subfolders(unwrapped(parts["train"]))) > 0 and (not rest or bool(others))
+
+
+def _warn_of_repeated_classes(root: Path, folders: list[Path]) -> None:
+    below = {tuple(inner.name for inner in subfolders(unwrapped(folder))) for folder in folders}
+    if len(folders) > 1 and len(below) == 1 and len(names := below.pop()) > 1:
+        warnings.warn(
+            f"the classes are taken to be {folders[0].name!r}, {folders[1].name!r} and so on, though each "
+            f"holds {names[0]!r} and {names[1]!r}. If those are the classes, name the folders in {root} "
+            "train, val and test",
+            stacklevel=2,
+        )

@@ -1,0 +1,76 @@
+"""One pass over image files before any training: which cannot be read, and what range the deep ones span."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from socrates_fast.training.data.images import (
+    FULL_RANGES,
+    Depth,
+    PixelRanges,
+    UnreadableImage,
+    decode,
+    fits_full_range,
+)
+
+_NAMED_AT_MOST = 10
+
+
+class Extent(NamedTuple):
+    depth: Depth
+    low: float = 0
+    high: float = 255
+
+
+Survey = dict[Path, Extent | UnreadableImage]
+
+
+def survey(paths: Sequence[Path]) -> Survey:
+    # Pillow decodes without the GIL.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        chunks = (paths[start : start + 64] for start in range(0, len(paths), 64))
+        found = pool.map(lambda chunk: list(map(_extent, chunk)), chunks)
+        return dict(zip(paths, (extent for chunk in found for extent in chunk), strict=True))
+
+
+def _extent(path: Path) -> Extent | UnreadableImage:
+    try:
+        image, depth, values = decode(path, draft=True)
+    except UnreadableImage as error:
+        return error
+    if depth == "high byte":
+        values = np.asarray(image.convert("RGB"))
+    return Extent(depth) if values is None else Extent(depth, values.min().item(), values.max().item())
+
+
+def refuse_unreadable(errors: Sequence[UnreadableImage]) -> None:
+    if errors:
+        lines = [
+            *map(str, errors[:_NAMED_AT_MOST]),
+            f"remove or replace what is damaged: {len(errors)} in all",
+        ]
+        raise ValueError("\n".join(lines))
+
+
+def pixel_ranges(training: Iterable[Extent]) -> PixelRanges:
+    """One range for each depth of the training images: from their least value to their greatest."""
+    spans: dict[str, tuple[float, float]] = {}
+    for depth, low, high in training:
+        least, greatest = spans.get(depth, (low, high))
+        spans[depth] = min(least, low), max(greatest, high)
+    if "high byte" in spans and spans["high byte"][1] < 16:
+        raise ValueError(
+            "the 16-bit colour images have no value above 4095, and only their high byte can be read; "
+            "convert them to 8 bits"
+        )
+    ranges = {}
+    for name in sorted(spans.keys() & FULL_RANGES.keys()):
+        low, high = spans[name]
+        # Among ordinary files, a deep one that looks ordinary keeps its brightness.
+        ordinary = "byte" in spans and fits_full_range(name, low, high)
+        ranges[name] = FULL_RANGES[name] if ordinary or low == high else (low, high)
+    return ranges

@@ -1,0 +1,47 @@
+"""Making the optimiser, and storing the state of any optimiser by the names of its weights."""
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from socrates_fast.training.config import Config
+
+
+def build_optimizer(config: Config, model: nn.Module, device: torch.device) -> Optimizer:
+    fused = device.type in ("cpu", "cuda")
+    optimizer = torch.optim.SGD(
+        model.parameters(),
+        config.lr,
+        config.momentum,
+        weight_decay=config.weight_decay,
+        nesterov=config.nesterov,
+        fused=fused,
+    )
+    # The fused step would leave these uninitialised if the gradient scaler skipped its first call.
+    for weight in model.parameters():
+        optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    return optimizer
+
+
+def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Tensor]:
+    """Each tensor as `WEIGHT.KEY`, such as `head.bias.momentum_buffer`."""
+    return {
+        f"{name}.{key}": tensor
+        for name, weight in model.named_parameters()
+        for key, tensor in optimizer.state.get(weight, {}).items()
+    }
+
+
+def load_optimizer_state(optimizer: Optimizer, model: nn.Module, state: dict[str, Tensor]) -> None:
+    weights = dict(model.named_parameters())
+    for path, tensor in state.items():
+        name, _, key = path.rpartition(".")
+        weight = weights.get(name)
+        if weight is None or tensor.shape not in ((), weight.shape):
+            raise ValueError(f"the checkpoint does not fit this run's config.json: see optimizer.{path}")
+        if tensor.ndim:
+            # A fused step walks a weight and its state in memory order, so their layouts must agree.
+            tensor = torch.empty_like(weight).copy_(tensor)
+        elif optimizer.defaults.get("fused"):
+            tensor = tensor.to(weight.device)
+        optimizer.state[weight][key] = tensor
