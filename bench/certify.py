@@ -8,7 +8,8 @@ from functools import cached_property
 import numpy as np
 from scipy import special, stats
 
-from socrates_fast.selection.certify import UnreachableTarget, fit_threshold
+from socrates_fast.selection.certify import search_for
+from socrates_fast.selection.outcomes import Outcomes
 
 DELTA = 0.05
 _CELLS = 200_000
@@ -97,11 +98,8 @@ def simulate(model: Model, rows: int, risk: float, fits: int, seed: int = 0) -> 
     for _ in range(fits):
         u = generator.random(rows)
         correct = generator.random(rows) >= model.error(u)
-        try:
-            threshold, _ = fit_threshold(model.key(u), correct, risk=risk, coverage=None, delta=DELTA)
-        except UnreachableTarget:
-            continue
-        cuts.append(np.searchsorted(keys, threshold))
+        if (cut := search_for(Outcomes(model.key(u), correct)).certify(risk, DELTA)) is not None:
+            cuts.append(np.searchsorted(keys, cut.threshold))
     return Outcome(len(cuts) / fits, (true_risk[cuts] > risk).sum() / fits, coverage[cuts].sum() / fits)
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     # Each certifying row's key, whether it is right, and the settings of the selector.
     Ranked = tuple[np.ndarray, np.ndarray, dict[str, Any]]
 
-ScoreName = Literal["confidence", "gap", "idk", "min_confidence", "min_gap", "gap_at_min_confidence"]
+ScoreName = Literal["confidence", "gap", "idk", "pnorm", "min_confidence", "min_gap", "gap_at_min_confidence"]
 
 
 def threshold(
@@ -62,9 +62,9 @@ def threshold(
         raise ValueError(f"--out {out} would overwrite the input")
     from socrates_fast.predictions import Confidences
     from socrates_fast.selection import VIEW_SCORES, Selector, UnreachableTarget
-    from socrates_fast.selection.certify import check_target
+    from socrates_fast.selection.fits import Target
 
-    check_target(risk, coverage, delta)
+    Target.checked(risk, coverage, delta)
     if views is not None and score not in VIEW_SCORES:
         raise ValueError(f"--views goes with a --score of {', '.join(VIEW_SCORES)}")
     run, split = inputs.open_run(source, split, views), split or "val"
@@ -118,10 +118,10 @@ def _rank(
     import numpy as np
 
     from socrates_fast.metrics import scores
+    from socrates_fast.score_table import check_score
     from socrates_fast.selection import VIEW_SCORES, fit_temperature, vote
-    from socrates_fast.selection.selector import check_selection_score
 
-    check_selection_score(score, data.idk)
+    check_score(score, data.idk, views=True)
     tunes = np.zeros(len(data.labels), dtype=bool)
     if temperature is None:
         # A bad row is named here, by its number in the whole file.

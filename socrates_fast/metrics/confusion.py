@@ -66,7 +66,7 @@ class Confusion:
 
     def to_list(self) -> list[dict[str, Any]]:
         """Each class's entry in report.json."""
-        names = self.names or [None] * len(self.support)
+        names: Sequence[str | None] = self.names or [None] * len(self.support)
         columns = zip(
             names, self.support.tolist(), _shares(self.recall), _shares(self.precision), strict=True
         )

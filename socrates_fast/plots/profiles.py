@@ -11,16 +11,9 @@ from matplotlib.figure import Figure
 
 from socrates_fast.plots import style
 from socrates_fast.plots.report import draw_risk_coverage
+from socrates_fast.score_table import SCORES
 from socrates_fast.selection.profile import ZOOMED_BY, Profile, Ranking
 
-_NAMES = {
-    "confidence": "Confidence",
-    "gap": "Gap",
-    "idk": "1 − idk probability",
-    "min_confidence": "Least confidence over views",
-    "min_gap": "Least gap over views",
-    "gap_at_min_confidence": "Gap at the least confidence",
-}
 _PARTS = ("Right (share of inputs)", "Wrong (share of inputs)", "Accuracy in the bin", "Overall accuracy")
 
 
@@ -36,11 +29,11 @@ def _panels(rankings: Mapping[str, Ranking]) -> Figure:
     # Each panel is a profile, its axis label, and for a zoom its title.
     panels: list[tuple[Profile, str, str | None]] = []
     for name, ranking in rankings.items():
-        panels.append((ranking.profile, _NAMES[name], None))
+        panels.append((ranking.profile, SCORES[name].title, None))
         if ranking.zoom is not None and ranking.zoom_range is not None:
             low, high = ranking.zoom_range
-            title = f"{_NAMES[name].removesuffix(' over views')} in ({low:.3g}, {high:.3g}]"
-            panels.append((ranking.zoom, _NAMES[ZOOMED_BY[name]], title))
+            title = f"{SCORES[name].title.removesuffix(' over views')} in ({low:.3g}, {high:.3g}]"
+            panels.append((ranking.zoom, SCORES[ZOOMED_BY[name]].title, title))
     columns = len(panels) if len(panels) <= 4 else 4
     rows = math.ceil(len(panels) / columns)
     figure = style.new_figure(max(3.1 * columns, 9.3), 3.0 * rows + 0.4)
@@ -79,7 +72,9 @@ def _overlay(rankings: Mapping[str, Ranking]) -> Figure:
     profiles.plot([0, 1], [0, 1], "--", color="black", linewidth=0.9)
     profiles.set(xlim=(0, 1), ylim=(0, 1.02))
     style.dress(profiles, "Score", "Accuracy in the bin", "(a) Accuracy profile")
-    entries = draw_risk_coverage(curves, {_NAMES[name]: ranking.curve for name, ranking in rankings.items()})
+    entries = draw_risk_coverage(
+        curves, {SCORES[name].title: ranking.curve for name, ranking in rankings.items()}
+    )
     style.legend(figure, *entries, loc="outside lower center", ncols=3)
     curves.set_title("(b) Risk and coverage", fontsize=10, loc="left")
     return figure

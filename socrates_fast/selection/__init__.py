@@ -1,14 +1,18 @@
 """Deciding when to answer: temperature, scores over views, certified thresholds and the selector."""
 
-from socrates_fast.selection.certify import Fit, UnreachableTarget
+from socrates_fast.score_table import VIEW_SCORES
+from socrates_fast.selection.audit import Audit, ClassAudit
+from socrates_fast.selection.fits import Fit, UnreachableTarget
 from socrates_fast.selection.profile import Profile, Ranking, accuracy_profile, compare_scores, zoom
 from socrates_fast.selection.selector import Decision, SelectionScore, Selector
 from socrates_fast.selection.temperature import fit_temperature
 from socrates_fast.selection.views import Views, score_views, view_logits
-from socrates_fast.selection.voting import VIEW_SCORES, Vote, vote
+from socrates_fast.selection.voting import Vote, vote
 
 __all__ = [
     "VIEW_SCORES",
+    "Audit",
+    "ClassAudit",
     "Decision",
     "Fit",
     "Profile",

@@ -61,7 +61,8 @@ def crossing_probability(boundary: Boundary, risk: float, negligible: float = 1e
     """
     # Of corners that need equally many right rows, the last contains the others.
     distinct = np.diff(boundary.right, append=np.inf) > 0
-    right, wrong = boundary.right[distinct], boundary.wrong[distinct]
+    right = boundary.right[distinct]
+    wrong = boundary.wrong[distinct]
     if not len(right):
         return 0.0
     strides = np.diff(right, prepend=0)
@@ -73,26 +74,30 @@ def crossing_probability(boundary: Boundary, risk: float, negligible: float = 1e
     steps = np.split(stats.nbinom.pmf(errors, np.repeat(strides, widths), 1 - risk), np.cumsum(widths)[:-1])
 
     # alive[i] is the chance of `first + i` errors so far, with no corner reached yet.
-    alive, first, reached = np.ones(1), 0, 3 * negligible * len(right)
+    alive = np.ones(1)
+    first = 0
+    reached = 3 * negligible * len(right)
     for step, low, allowed, ceiling in zip(steps, fewest, wrong, ceilings, strict=True):
         first += low
         alive = signal.convolve(alive, step)[: max(ceiling - first + 1, 0)]
         inside = max(allowed - first + 1, 0)
         reached += alive[:inside].sum()
-        alive, first = alive[inside:], first + inside
+        alive = alive[inside:]
+        first += inside
         if not len(alive):
             break
     return float(reached)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=1024)
 def boundary(rows: int, risk: float, delta: float) -> Boundary:
     """The most generous corners that a coin at `risk` reaches in `rows` tosses with probability ≤ `delta`."""
     loosest = corners(rows, risk, delta)
     if len(loosest.right) <= 1:
         return loosest
     # Bonferroni's level is always valid, and the uncorrected one is the limit.
-    valid, invalid = corners(rows, risk, delta / len(loosest.right)), loosest
+    valid = corners(rows, risk, delta / len(loosest.right))
+    invalid = loosest
     for _ in range(_BISECTIONS):
         middle = corners(rows, risk, math.sqrt(valid.level * invalid.level))
         if crossing_probability(middle, risk, delta * 1e-7) <= delta:

@@ -1,150 +1,121 @@
-"""Choose a threshold on ranking keys for a target risk or coverage."""
+"""Choose thresholds for a target risk or coverage: one for all rows, or one for each class."""
 
+import bisect
 import math
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
-from socrates_fast.metrics import rows_for
+from socrates_fast.selection import limits
+from socrates_fast.selection.fits import MAX_RISK, Cut, Fit, Target, UnreachableTarget
+from socrates_fast.selection.outcomes import ACCEPTED, Outcomes
+from socrates_fast.selection.positions import PositionSearch
+from socrates_fast.selection.rows import RowSearch
 
-MIN_DELTA, MIN_RISK, MAX_RISK = 1e-6, 1e-7, 0.99
-# Keys this close, relative to their size, differ only by float32 rounding. No threshold parts them.
-_ROUNDING = 4e-6
-# The share of delta that stays with the boundary when the fixed sequence runs too.
-_BOUNDARY_SHARE = 0.1
-
-
-class UnreachableTarget(ValueError):
-    """No threshold can be certified for the target risk on these rows."""
-
-
-@dataclass(frozen=True)
-class Fit:
-    """What a threshold was asked for, and what it reached on the rows that it was fitted to.
-
-    `bound` is the exact binomial upper limit of the risk at `level`. For a risk target, that is the level of
-    the test that certified the threshold; for a coverage target it is `delta` itself.
-    """
-
-    target_risk: float | None
-    target_coverage: float | None
-    delta: float
-    level: float
-    n: int
-    accepted: int
-    errors: int
-    coverage: float
-    risk: float
-    bound: float
-
-
-def check_target(risk: float | None, coverage: float | None, delta: float) -> None:
-    """Refuse anything but one target, in range."""
-    if (risk is None) == (coverage is None):
-        raise ValueError("give exactly one target: risk or coverage")
-    if risk is not None and not MIN_RISK <= risk <= MAX_RISK:
-        raise ValueError(
-            f"risk is {risk}; it must be a fraction in [{MIN_RISK}, {MAX_RISK}], such as 0.02 for 2%"
-        )
-    if coverage is not None and not 0 < coverage <= 1:
-        raise ValueError(f"coverage is {coverage}; it must be a fraction in (0, 1], such as 0.8 for 80%")
-    if not MIN_DELTA <= delta <= 0.5:
-        raise ValueError(f"delta is {delta}; it must be in [{MIN_DELTA}, 0.5], such as 0.05 for 95%")
+Search = RowSearch | PositionSearch
+_ROUND_RISKS = [
+    float(f"{digits}e{power}")
+    for power in range(-7, 0)
+    for digits in (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9)
+] + [MAX_RISK]
 
 
 def fit_threshold(
     key: np.ndarray, correct: np.ndarray, *, risk: float | None, coverage: float | None, delta: float
 ) -> tuple[float, Fit]:
-    """Return the threshold key, which accepts `key >= threshold`, and what it reaches. No key is NaN."""
-    # SciPy's statistics take a second to import, which a selector in production should not pay.
-    from socrates_fast.selection.boundary import upper_bound
-
-    check_target(risk, coverage, delta)
-    # A NumPy or torch scalar would not go into JSON.
-    risk, coverage, delta = risk and float(risk), coverage and float(coverage), float(delta)
-    n, order = len(key), np.argsort(-key)
-    key, correct = key[order], correct[order]
-    cuts = _cuts(key)
-    if risk is not None:
-        rows, level = _certify(key, correct, cuts, risk, delta)
-    elif coverage is not None:
-        rows, level = int(cuts[np.searchsorted(cuts, rows_for(n, coverage))]), delta
-
-    wrong = int((~correct[:rows]).sum())
-    bound = upper_bound(wrong, rows, level)
-    fit = Fit(risk, coverage, delta, level, n, rows, wrong, rows / n, wrong / rows, bound)
-    return (-math.inf if rows == n else _between(float(key[rows - 1]), float(key[rows]))), fit
+    """`fit_pooled` of independent rows. No key is NaN."""
+    return fit_pooled(Outcomes(key, correct), Target.checked(risk, coverage, delta))
 
 
-def _cuts(key: np.ndarray) -> np.ndarray:
-    """The numbers of rows that a threshold may accept, given falling keys."""
-    # asinh is linear near 0 and logarithmic beyond, so its steps are absolute and then relative.
-    place = np.arcsinh(key).clip(-1e3, 1e3) / _ROUNDING
-    apart = place[:-1] - place[1:] > 1
-    # Among millions of rows nearly all neighbours are that close, so a long run of them is cut now and then.
-    run_start = np.minimum.accumulate(np.where(np.r_[True, apart], place, np.inf))
-    apart |= np.diff((run_start - place) // 25) > 0
-    return np.append(np.flatnonzero(apart) + 1, len(key))
+def fit_pooled(outcomes: Outcomes, target: Target) -> tuple[float, Fit]:
+    """Return the threshold key, which accepts `key >= threshold`, and what it reaches."""
+    search = search_for(outcomes)
+    if (cut := _cut(search, target)) is None:
+        raise _unreachable([search], outcomes, target, target.delta)
+    return cut.threshold, _reached(outcomes, cut, target)
 
 
-def _certify(
-    key: np.ndarray, correct: np.ndarray, cuts: np.ndarray, risk: float, delta: float
-) -> tuple[int, float]:
-    """The largest certified cut, and the level of the test that certified it.
+def fit_classes(
+    outcomes: Outcomes, target: Target, classes: int
+) -> tuple[list[float | None], list[Fit | None], Fit]:
+    """Each predicted class's threshold key and fit, or None where it has none, and the fit of all together.
 
-    Two tests share delta. The fixed sequence pays nothing for the search, but finds nothing if its first rows
-    fail. The boundary tries every threshold, at a lower level.
+    Each class is certified at delta / `classes`, so that all their bounds hold together.
     """
-    from socrates_fast.selection.boundary import boundary
-    from socrates_fast.selection.sequence import passing_rows
-
-    n, errors = len(key), np.cumsum(~correct)[cuts - 1]
-    # With fewer than 15 errors expected at the target, one unlucky row would end the sequence.
-    start = max(n / 10, 15 / risk)
-    rows, level = 0, (1 - _BOUNDARY_SHARE) * delta if start <= n / 4 else 0.0
-    if level:
-        passed = passing_rows(key, correct, math.ceil(start), risk, level)
-        rows = int(cuts[(cuts > math.ceil(start)) & (cuts <= passed)].max(initial=0))
-    corners = boundary(n, risk, delta - level)
-    if (reached := int(cuts[corners.certifies(cuts - errors, errors)].max(initial=0))) > rows:
-        return reached, corners.level
-    if not rows:
-        raise UnreachableTarget(_why_unreachable(cuts, errors, risk, delta, corners.level))
-    return rows, level
+    shared = target._replace(delta=target.delta / classes)
+    groups = outcomes.by_class()
+    keys: list[float | None] = [None] * classes
+    fits: list[Fit | None] = [None] * classes
+    for label, group in groups.items():
+        if (cut := _cut(search_for(group), shared)) is not None:
+            keys[label] = cut.threshold
+            fits[label] = _reached(group, cut, shared)
+    bounds = [fit.bound for fit in fits if fit is not None]
+    if not bounds:
+        raise _unreachable([*map(search_for, groups.values())], outcomes, target, shared.delta)
+    pooled = _reached(outcomes.decided_by(keys), Cut(ACCEPTED, target.delta), target)
+    # The pooled risk is a mean of the classes' risks, so the largest of their bounds holds for it.
+    return keys, fits, replace(pooled, bound=max(bounds))
 
 
-def _between(above: float, below: float) -> float:
-    if math.isinf(above):
-        return 0.0 if math.isinf(below) else below + max(1.0, abs(below))
-    return above - max(1.0, abs(above)) if math.isinf(below) else (above + below) / 2
+def search_for(outcomes: Outcomes) -> Search:
+    return RowSearch(outcomes) if outcomes.samples is None else PositionSearch(outcomes)
 
 
-def _why_unreachable(
-    accepted: np.ndarray, errors: np.ndarray, risk: float, delta: float, level: float
-) -> str:
-    from socrates_fast.selection.boundary import upper_bound
+def _cut(search: Search, target: Target) -> Cut | None:
+    if target.coverage is not None:
+        return Cut(search.cover(target.coverage), target.delta)
+    assert target.risk is not None
+    return search.certify(target.risk, target.delta)
 
-    n = int(accepted[-1])
-    head = f"a risk of {risk:g} at delta {delta:g} is unreachable with {n} rows"
-    fewest = math.ceil(math.log(delta) / math.log1p(-risk))
-    if n < fewest:
-        return (
-            f"{head}: even with no errors it takes about {fewest} accepted rows. "
-            "Use more rows, or raise the risk or delta"
-        )
-    # Wilson's limit finds the most promising threshold without a beta quantile for every row.
-    z2 = -2 * math.log(level)
-    wilson = (errors + z2 / 2 + np.sqrt(z2 * (errors * (1 - errors / accepted) + z2 / 4))) / (accepted + z2)
-    rows, wrong = int(accepted[wilson.argmin()]), int(errors[wilson.argmin()])
-    rate = wrong / rows
-    best = (
-        f"{head}: the best threshold accepts {rows} rows with {wrong} wrong ({rate:.2%}), "
-        f"which bounds the risk only by {upper_bound(wrong, rows, level):.3g}"
+
+def _reached(outcomes: Outcomes, cut: Cut, target: Target) -> Fit:
+    accepted, errors = outcomes.counts_at(cut.threshold)
+    samples = outcomes.samples
+    return Fit(
+        *target,
+        level=cut.level,
+        n=len(outcomes),
+        accepted=int(accepted.sum()),
+        errors=int(errors.sum()),
+        coverage=float(accepted.sum() / len(outcomes)),
+        risk=float(errors.sum() / accepted.sum()),
+        bound=limits.upper_limit(accepted, errors, samples, cut.level),
+        samples=samples.total if samples else None,
+        coverage_interval=limits.interval(samples.sizes, accepted, samples, limits.COVERAGE_LEVEL)
+        if samples
+        else None,
     )
-    if rate >= risk:
-        return f"{best}. Raise the risk, or use a better model or score"
-    needed = rows + 1
-    while needed < 1e12 and upper_bound(round(rate * needed), needed, level) > risk:
-        needed = math.ceil(needed * 1.05)
-    total = math.ceil(n * needed / rows)
-    return f"{best}. At that error rate it takes about {total} rows in all; use more rows, or raise the risk"
+
+
+def _unreachable(
+    searches: Collection[Search], outcomes: Outcomes, target: Target, delta: float
+) -> UnreachableTarget:
+    """Say what it would take for any of the `searches`, each at `delta`, to succeed."""
+    risk = target.risk
+    assert risk is not None
+    unit = "rows" if outcomes.samples is None else "samples"
+    shortfalls = (search.shortfall(risk, delta) for search in searches)
+    reason, times = min(shortfalls, key=lambda shortfall: shortfall.times or math.inf)
+    where = "" if delta == target.delta else " for every class. In the most promising one"
+    sentences = [
+        f"a risk of {risk:g} at delta {target.delta:g} is unreachable "
+        f"with {outcomes.units} {unit}{where}: {reason}"
+    ]
+    more = None
+    if times is None:
+        sentences.append(f"More {unit} are unlikely to help; it takes a better model or score")
+    else:
+        more = max(math.ceil(outcomes.units * (times - 1) - 1e-6), 1)
+        sentences.append(f"That makes about {outcomes.units + more} {unit} in all, {more} more")
+
+    def certified(higher: float) -> bool:
+        return any(search.certify(higher, delta) for search in searches)
+
+    higher = [each for each in _ROUND_RISKS if each > risk]
+    place = bisect.bisect_left(higher, True, key=certified)
+    certifiable = higher[place] if place < len(higher) else None
+    if certifiable is not None:
+        sentences.append(f"These {unit} certify a risk of {certifiable:g}")
+    return UnreachableTarget(". ".join(sentences), more, certifiable)

@@ -4,10 +4,21 @@ import torch
 from torch import Tensor
 
 from socrates_fast.metrics import Kind, Scores
+from socrates_fast.metrics.inputs import SUM_TOLERANCE
 from socrates_fast.reference.batch import widened
 
 
-def portable_scores(values: Tensor, *, idk: bool, kind: Kind, temperature: float) -> Scores:
+def is_sound(values: Tensor, kind: Kind) -> Tensor:
+    """Whether each row, over the last dimension, is one that the metrics would not refuse."""
+    # Checked apart from the keys, because a NaN may be outvoted, sit in idk, or be dropped by ONNX's max.
+    if kind == "logits":
+        return (values < torch.inf).all(-1)
+    return (values >= 0).all(-1) & ((widened(values).sum(-1) - 1).abs() <= SUM_TOLERANCE)
+
+
+def portable_scores(
+    values: Tensor, *, idk: bool, kind: Kind, temperature: float, pnorm: bool = False
+) -> Scores:
     """`sf.scores` over the last dimension, with no check of the values: a NaN row has NaN keys."""
     values = widened(values)
     logits = values.log() if kind == "probs" else values
@@ -30,4 +41,18 @@ def portable_scores(values: Tensor, *, idk: bool, kind: Kind, temperature: float
         confidence_key=confidence_key,
         gap_key=gap_key,
         idk_key=idk_key,
+        **({"pnorm_key": _pnorm_key(real - top, is_top)} if pnorm else {}),
     )
+
+
+def _pnorm_key(shifted: Tensor, is_top: Tensor) -> Tensor:
+    """The key of max v / ‖v‖₅, given the real classes' logits minus their largest."""
+    masked = shifted == -torch.inf
+    shifted = shifted.masked_fill(masked, 0)
+    peak = -shifted.sum(-1, keepdim=True) / (~masked).sum(-1, keepdim=True)
+    rest = (shifted / peak + 1).abs().pow(5).masked_fill(masked | is_top, 0).sum(-1)
+    # The score is 1 / norm and its odds are 1 / (norm − 1). That difference cancels, so it is written as
+    # (norm⁵ − 1) / (1 + norm + … + norm⁴). ONNX has no expm1 or log1p to do it with.
+    norm = (1 + rest).pow(0.2)
+    key = (1 + norm * (1 + norm * (1 + norm * (1 + norm)))).log() - rest.log()
+    return key.masked_fill(peak[..., 0] == 0, -torch.inf)

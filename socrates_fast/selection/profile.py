@@ -10,8 +10,8 @@ from torch import Tensor
 
 from socrates_fast.metrics import Array, Calibration, RiskCoverage, Scores, rows_for
 from socrates_fast.metrics.inputs import as_labels, as_tensor
-from socrates_fast.metrics.scores import score_names
-from socrates_fast.selection.voting import VIEW_SCORES, Vote
+from socrates_fast.score_table import ROW_SCORES, VIEW_SCORES
+from socrates_fast.selection.voting import Vote
 
 ZOOMED_BY = {"confidence": "gap", "min_confidence": "gap_at_min_confidence"}
 _ZOOM_BINS = 20
@@ -72,7 +72,8 @@ def accuracy_profile(score: Array, correct: Array, *, classes: int, bins: int = 
     accuracy = torch.from_numpy(np.nan_to_num(binned.accuracy))
     error = 1 - accuracy
     entropy = -torch.xlogy(accuracy, accuracy) - torch.xlogy(error, error / max(classes - 1, 1))
-    right, wrong = share * accuracy.numpy(), share * error.numpy()
+    right = share * accuracy.numpy()
+    wrong = share * error.numpy()
     return Profile(binned.edges, right, wrong, binned.accuracy, float(share @ entropy.numpy()))
 
 
@@ -106,6 +107,7 @@ def compare_scores(
     vote: Vote | None = None,
     bins: int = 10,
     zoom_at: float | None = None,
+    ignore_index: int | None = None,
 ) -> dict[str, Ranking]:
     """Every score of a model by name, the view scores too if there is a `vote`.
 
@@ -115,8 +117,20 @@ def compare_scores(
     """
     if zoom_at is not None and not 0 < zoom_at <= 1:
         raise ValueError(f"the zoom is at {zoom_at}; it must be a confidence in (0, 1]")
-    labels = as_labels(labels, len(scores.prediction), classes).cpu()
-    keys: dict[str, Tensor] = {name: scores.key(name) for name in score_names(scores.idk_key is not None)}
+    labels = as_tensor(labels, "labels").cpu()
+    if labels.shape == scores.prediction.shape and (labels.ndim > 1 or ignore_index is not None):
+        counted = (
+            torch.ones_like(labels, dtype=torch.bool)
+            if ignore_index is None
+            else labels.long() != ignore_index
+        )
+        scores = Scores._make(field if field is None else field.cpu()[counted] for field in scores)
+        vote = None if vote is None else Vote._make(field.cpu()[counted] for field in vote)
+        labels = labels[counted]
+    labels = as_labels(labels, len(scores.prediction), classes)
+    keys: dict[str, Tensor] = {
+        name: key for name in ROW_SCORES if (key := getattr(scores, f"{name}_key", None)) is not None
+    }
     correct = dict.fromkeys(keys, scores.prediction.cpu() == labels)
     if vote is not None:
         keys |= {name: vote.key(name) for name in VIEW_SCORES}
@@ -128,12 +142,13 @@ def compare_scores(
     for name, key in keys.items():
         right = correct[name]
         profile = accuracy_profile(values[name], right, classes=classes, bins=bins)
-        ranking = Ranking(right.double().mean().item(), profile, RiskCoverage.from_keys(key.cpu(), right))
+        ranking = Ranking(int(right.sum()) / len(right), profile, RiskCoverage.from_keys(key.cpu(), right))
         chosen = int(profile.wrong[:-1].argmax()) if profile.wrong[:-1].any() else bins - 1
         if zoom_at is not None:
             chosen = rows_for(bins, zoom_at) - 1
         if name in ZOOMED_BY and not math.isnan(profile.accuracy[chosen]):
-            within, gap = (chosen / bins, (chosen + 1) / bins), values[ZOOMED_BY[name]]
+            within = (chosen / bins, (chosen + 1) / bins)
+            gap = values[ZOOMED_BY[name]]
             zoomed = zoom(values[name], gap, right, within=within, classes=classes, bins=_ZOOM_BINS)
             ranking = replace(ranking, zoom=zoomed, zoom_range=within)
         rankings[name] = ranking

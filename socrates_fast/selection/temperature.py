@@ -2,42 +2,58 @@
 
 import math
 import warnings
+from collections.abc import Iterator
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from socrates_fast.metrics import Array, Kind, scores
-from socrates_fast.metrics.inputs import as_labels, as_logits
+from socrates_fast.metrics import Array, Kind
+from socrates_fast.metrics.inputs import to_logits
+from socrates_fast.metrics.scan import tally_device
+from socrates_fast.selection.heldout import HeldOut
 
-LOWEST, HIGHEST = 1e-4, 1e4
-_CHUNK_ELEMENTS = 1 << 18
+LOWEST = 1e-4
+HIGHEST = 1e4
+_PIECE_ELEMENTS = 1 << 18
 
 
 @torch.no_grad()
-def fit_temperature(logits: Array, labels: Array, *, idk: bool, kind: Kind = "logits") -> float:
+def fit_temperature(
+    logits: Array,
+    labels: Array,
+    *,
+    idk: bool,
+    kind: Kind = "logits",
+    class_dim: int = 1,
+    ignore_index: int | None = None,
+) -> float:
     """The temperature T in [1e-4, 1e4] that minimises the NLL of softmax(logits / T) over the real classes.
 
     NLL is convex in 1 / T, so this finds the one root of its slope, and NLL is never worse than at T = 1.
     Where there is no optimum it warns, and returns 1 if every row is right, or else the nearer limit.
+    Tokens and pixels are read a piece at a time, so that the logits are never copied whole.
+
+    >>> logits = torch.tensor([[4.0, 0.0]]).repeat(4, 1)
+    >>> round(fit_temperature(logits, torch.tensor([0, 0, 0, 1]), idk=False), 4)
+    3.641
     """
     from scipy.optimize import brentq
 
-    logits = as_logits(logits, idk=idk, kind=kind)
-    prediction = scores(logits, idk=idk).prediction
-    real = logits[:, :-1] if idk else logits
-    labels = as_labels(labels, *real.shape).to(real.device)
-    if not len(labels):
+    held_out = HeldOut(logits, labels, idk, kind, class_dim, ignore_index)
+    rows = impossible = 0
+    total_deficit = 0.0
+    for _, deficit in _shifted_rows(held_out, checked=True):
+        rows += len(deficit)
+        impossible += int(deficit.isinf().sum())
+        total_deficit += deficit.nan_to_num(posinf=0.0).sum().item()
+    if not rows:
         raise ValueError("there are no rows to fit a temperature to")
-    top = real.gather(1, prediction[:, None]).double()
-    deficit = top - real.gather(1, labels[:, None])
-    possible = deficit.isfinite()
-    if not possible.all():
+    if impossible:
         _warn(
-            f"{int((~possible).sum())} rows give their label a probability of 0, which no temperature "
-            "changes; the fit leaves them out"
+            f"{impossible} rows give their label a probability of 0, which no temperature changes; "
+            "the fit leaves them out"
         )
-    total_deficit = deficit[possible].sum().item()
     if total_deficit == 0:
         _warn("every row is right, so NLL has no optimum and the temperature stays 1; fit on more rows")
         return 1.0
@@ -45,10 +61,11 @@ def fit_temperature(logits: Array, labels: Array, *, idk: bool, kind: Kind = "lo
     @cache
     def slope(log_temperature: float) -> float:
         """The derivative of the summed NLL by 1 / T. It falls as T rises."""
-        rows = max(1, _CHUNK_ELEMENTS // real.shape[1])
-        chunks = zip(real.split(rows), top.split(rows), possible.split(rows), strict=True)
         temperature = math.exp(log_temperature)
-        expected = sum(_expected_logit(part - peak, temperature)[keep].sum() for part, peak, keep in chunks)
+        pieces = _shifted_rows(held_out, checked=False)
+        expected = sum(
+            _expected_logit(shifted, temperature)[deficit.isfinite()].sum() for shifted, deficit in pieces
+        )
         return total_deficit + float(expected)
 
     if slope(0.0) == 0:
@@ -58,6 +75,15 @@ def fit_temperature(logits: Array, labels: Array, *, idk: bool, kind: Kind = "lo
         _warn(f"NLL still falls at the temperature limit of {limit:g}; do the labels belong to these rows?")
         return limit
     return math.exp(brentq(slope, 0.0, math.log(limit), xtol=1e-10))
+
+
+def _shifted_rows(held_out: HeldOut, checked: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    """The real classes' logits minus their largest, in float64, and how far the label's lies below that."""
+    for piece in held_out.pieces(elements=_PIECE_ELEMENTS):
+        logits = held_out.logits(piece) if checked else to_logits(piece.outputs, held_out.kind)
+        real = logits[:, : held_out.classes].to(tally_device(logits.device))
+        shifted = real - real.amax(1, keepdim=True).double()
+        yield shifted, -shifted.gather(1, torch.as_tensor(piece.labels, device=real.device)[:, None])
 
 
 def _expected_logit(shifted: Tensor, temperature: float) -> Tensor:

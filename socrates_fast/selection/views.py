@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from socrates_fast.backends import Backend
 from socrates_fast.metrics import Kind, Scores, scores
 from socrates_fast.metrics.inputs import check_count
-from socrates_fast.selection.voting import MAX_VIEWS, Vote, tally
+from socrates_fast.selection.voting import MAX_VIEWS, Vote, majority_of
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -32,7 +32,10 @@ class Views:
         self, count: int = 25, *, seed: int = 0, flip: bool = True, transform: Transform | None = None
     ) -> None:
         check_count("views", count, 1, MAX_VIEWS)
-        self.count, self.seed, self.flip, self.transform = count, seed, flip, transform
+        self.count = count
+        self.seed = seed
+        self.flip = flip
+        self.transform = transform
         # Python promises the same random() for a seed in every release, and a saved selector relies on that.
         generator = random.Random(seed)
         self._draws = [[2 * generator.random() - 1 for _ in range(4)] for _ in range(count - 1)]
@@ -57,7 +60,8 @@ class Views:
             )
         height, width = images.shape[2:]
         turn, lean, across, down = self._draws[view - 1]
-        angle, shear = math.radians(2 * turn), math.tan(math.radians(2 * lean))
+        angle = math.radians(2 * turn)
+        shear = math.tan(math.radians(2 * lean))
         # Pixel centres, measured from the middle of the image, so that a rotation is rigid at any aspect.
         x = torch.arange(width, device=images.device)[None, :] - (width - 1) / 2
         y = torch.arange(height, device=images.device)[:, None] - (height - 1) / 2
@@ -104,8 +108,7 @@ def score_views(
                 for view in views(batch.to(device))
             ]
             originals.append(scanned[0])
-            fields = [(view.prediction, view.confidence_key, view.gap_key) for view in scanned]
-            votes.append(tally(*map(torch.stack, zip(*fields, strict=True))))
+            votes.append(majority_of(scanned))
     if not votes:
         raise ValueError("there are no inputs to score")
     return Scores(*_join(originals)), Vote(*_join(votes))

@@ -1,16 +1,16 @@
 """The majority label of an input's views, and the least confidence and gap among that majority."""
 
-from typing import Literal, NamedTuple, get_args
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from socrates_fast.backends import Backend
-from socrates_fast.metrics import Array, Kind, scores
+from socrates_fast.metrics import Array, Kind, Scores, scores
 from socrates_fast.metrics.inputs import as_tensor
+from socrates_fast.score_table import VIEW_SCORES
 
-ViewScore = Literal["min_confidence", "min_gap", "gap_at_min_confidence"]
-VIEW_SCORES: tuple[ViewScore, ...] = get_args(ViewScore)
 MAX_VIEWS = 1000
 
 
@@ -42,7 +42,7 @@ class Vote(NamedTuple):
         return getattr(self, f"{score}_key")
 
 
-def tally(prediction: Tensor, confidence_key: Tensor, gap_key: Tensor) -> Vote:
+def majority(prediction: Tensor, confidence_key: Tensor, gap_key: Tensor) -> Vote:
     """Reduce (views, n) results of single views to a vote, in ops that `torch.export` and ONNX have."""
     support = torch.stack([(prediction == view).sum(0) for view in prediction.unbind()])
     # argmax takes the first of equals, which is the earliest view among tied labels.
@@ -62,6 +62,22 @@ def tally(prediction: Tensor, confidence_key: Tensor, gap_key: Tensor) -> Vote:
     )
 
 
+def majority_of(views: Sequence[Scores]) -> Vote:
+    """`majority`, given each view's scores."""
+    fields = [(view.prediction, view.confidence_key, view.gap_key) for view in views]
+    return majority(*map(torch.stack, zip(*fields, strict=True)))
+
+
+def as_views(view_logits: Array) -> Tensor:
+    view_logits = as_tensor(view_logits, "view logits")
+    if view_logits.ndim != 3 or not 1 <= len(view_logits) <= MAX_VIEWS:
+        raise ValueError(
+            f"view logits have shape {tuple(view_logits.shape)}; "
+            f"expected (views, n, columns) with 1 to {MAX_VIEWS} views"
+        )
+    return view_logits
+
+
 def vote(
     view_logits: Array,
     *,
@@ -74,17 +90,10 @@ def vote(
 
     The majority label wins, and between tied labels the one that the earliest view gives.
     """
-    view_logits = as_tensor(view_logits, "view logits")
-    if view_logits.ndim != 3 or not 1 <= len(view_logits) <= MAX_VIEWS:
-        raise ValueError(
-            f"view logits have shape {tuple(view_logits.shape)}; "
-            f"expected (views, n, columns) with 1 to {MAX_VIEWS} views"
-        )
     scanned = []
-    for number, logits in enumerate(view_logits):
+    for number, logits in enumerate(as_views(view_logits)):
         try:
-            view = scores(logits, idk=idk, kind=kind, temperature=temperature, backend=backend)
+            scanned.append(scores(logits, idk=idk, kind=kind, temperature=temperature, backend=backend))
         except ValueError as error:
             raise ValueError(f"view {number}: {error}") from error
-        scanned.append((view.prediction, view.confidence_key, view.gap_key))
-    return tally(*map(torch.stack, zip(*scanned, strict=True)))
+    return majority_of(scanned)

@@ -155,7 +155,7 @@ def test_the_stored_sample_opens():
     ("change", "message"),
     [
         ({"format": "other"}, "not a socrates-fast selector"),
-        ({"version": 2}, "upgrade"),
+        ({"version": 3}, "upgrade"),
         ({"threshold_key": "nan"}, "NaN"),
         ({"threshold_key": None}, "damaged"),
         ({"threshold_key": "__import__('os')"}, "damaged"),

@@ -1,0 +1,49 @@
+"""Tests of a pooled rate with the sample as the unit, by betting (Waudby-Smith and Ramdas, 2024).
+
+Sample i has a_i trials among its P positions, and e_i events among those: accepted rows and errors, say.
+Then x_i = (r·a_i − e_i) / P is at least −(1 − r), and its mean is at most 0 if the pooled rate is r or more.
+So for any fixed bet λ in [0, 1 / (1 − r)), the wealth Π(1 + λ·x_i) has a mean of at most 1, as has an average
+of such wealths. It reaches 1 / δ with probability at most δ, however the positions of a sample depend on
+each other.
+"""
+
+import math
+
+import numpy as np
+from scipy import optimize
+
+from socrates_fast.selection.outcomes import Samples
+
+# The best bet is inversely proportional to the spread of x. The first suits samples whose positions all
+# agree, which is the widest spread, and the others a third as much each.
+_BET_SCALES = 3.0 ** np.arange(5)
+# One sample that is wrong throughout takes this share of the boldest bet's wealth.
+_LARGEST_STAKE = 0.98
+_EDGE = 1e-12
+
+
+def log_wealths(trials: np.ndarray, events: np.ndarray, rate: float, samples: Samples) -> np.ndarray:
+    """Each bet's log-wealth, summed over the samples along the first axis. Those of further samples add."""
+    # Tuned for a level of 5%, with 2 ln 20 ≈ 6. They depend on the number of samples, and not on their data.
+    stakes = _LARGEST_STAKE * np.tanh(_BET_SCALES * math.sqrt(6 * (1 - rate) / (rate * samples.total)))
+    gain = (rate * trials - events) / (samples.positions * (1 - rate))
+    return np.array([np.log1p(stake * gain).sum(0) for stake in stakes])
+
+
+def evidence(wealths: np.ndarray) -> np.ndarray:
+    """The logarithm of the bets' average wealth. From −ln δ up, it shows a lower rate at level δ."""
+    return np.logaddexp.reduce(wealths, axis=0) - math.log(len(wealths))
+
+
+def shows_lower(trials: np.ndarray, events: np.ndarray, rate: float, samples: Samples, level: float) -> bool:
+    """Whether the test at `level` finds the pooled rate below `rate`."""
+    return bool(evidence(log_wealths(trials, events, rate, samples)) >= -math.log(level))
+
+
+def upper_limit(trials: np.ndarray, events: np.ndarray, samples: Samples, level: float) -> float:
+    """The rate from which that test passes: an upper limit that is too low with probability `level`."""
+
+    def surplus(rate: float) -> float:
+        return float(evidence(log_wealths(trials, events, rate, samples))) + math.log(level)
+
+    return 1.0 if surplus(1 - _EDGE) <= 0 else optimize.brentq(surplus, _EDGE, 1 - _EDGE)

@@ -1,0 +1,166 @@
+"""Held-out outputs of any shape, read as rows a piece at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from socrates_fast.backends import Backend
+from socrates_fast.metrics import Array, Kind, Scores, scores
+from socrates_fast.metrics.inputs import (
+    as_integers,
+    as_logits,
+    as_outputs,
+    as_tensor,
+    check_options,
+    label_error,
+)
+from socrates_fast.score_table import SCORES
+
+_PIECE_ELEMENTS = 1 << 20
+
+
+class Piece(NamedTuple):
+    """Rows that count, with their labels and their numbers among all positions. Those two are on the CPU."""
+
+    outputs: Tensor
+    labels: np.ndarray | None
+    numbers: np.ndarray
+
+
+@dataclass
+class HeldOut:
+    """Outputs of shape (n, columns), or (samples, ...) with the classes on `class_dim`, and their labels.
+
+    Only one piece is ever copied, so the outputs may be a memory-mapped file.
+    """
+
+    outputs: Array
+    labels: Array | None
+    idk: bool
+    kind: Kind
+    class_dim: int = 1
+    ignore_index: int | None = None
+    shape: tuple[int, ...] = field(init=False)
+    """That of the labels."""
+
+    def __post_init__(self) -> None:
+        check_options(self.idk, self.kind)
+        self.outputs = _sliceable(self.outputs)
+        self.labels = None if self.labels is None else _sliceable(self.labels)
+        whole = tuple(self.outputs.shape)
+        if len(whole) < 2:
+            as_outputs(self.outputs, self.kind)
+        if not 0 < abs(self.class_dim) < len(whole):
+            raise ValueError(
+                f"class_dim is {self.class_dim}, and {self.kind} have shape {whole}; "
+                "it must be the dimension of the classes, which comes after that of the samples"
+            )
+        others = {dim: whole[:dim] + whole[dim + 1 :] for dim in range(1, len(whole))}
+        self.shape = others[self.class_dim % len(whole)]
+        if self.labels is None or (given := tuple(self.labels.shape)) == self.shape:
+            return
+        if len(whole) == 2:
+            as_integers(self.labels, whole[0])
+        hints = [
+            f", or pass class_dim={dim if dim < len(whole) - 1 else -1}"
+            for dim in others
+            if others[dim] == given
+        ]
+        raise ValueError(
+            f"{self.kind} have shape {whole} and labels {given}; with class_dim={self.class_dim}, "
+            f"give labels of shape {self.shape}{''.join(hints[-1:])}"
+        )
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def columns(self) -> int:
+        return self.outputs.shape[self.class_dim]
+
+    @property
+    def classes(self) -> int:
+        return self.columns - self.idk
+
+    @property
+    def positional(self) -> bool:
+        return len(self.shape) > 1
+
+    @property
+    def positions(self) -> int:
+        """The rows of one sample, ignored ones included."""
+        return math.prod(self.shape[1:])
+
+    def pieces(self, samples: np.ndarray | None = None, elements: int = _PIECE_ELEMENTS) -> Iterator[Piece]:
+        """The rows in order, of all samples or of those that the mask `samples` marks. Labels are checked."""
+        dim = self.class_dim % self.outputs.ndim
+        start = 0
+        for box in _boxes(self.shape, max(elements // max(self.columns, 1), 1)):
+            block = self.outputs[(*box[:dim], slice(None), *box[dim:])]
+            numbers = np.arange(start, start + math.prod(block.shape) // max(self.columns, 1))
+            start += len(numbers)
+            if samples is not None and not samples[box[0]].any():
+                continue
+            rows = as_outputs(as_tensor(block, self.kind).movedim(dim, -1).flatten(0, -2), self.kind)
+            labels = None if self.labels is None else self._labels_in(box, numbers)
+            counted = np.ones(len(rows), bool) if samples is None else samples[numbers // self.positions]
+            if labels is not None and self.ignore_index is not None:
+                counted &= labels != self.ignore_index
+            if not counted.all():
+                kept = np.flatnonzero(counted)
+                rows = rows.index_select(0, torch.from_numpy(kept).to(rows.device))
+                labels = None if labels is None else labels[kept]
+                numbers = numbers[kept]
+            if labels is not None and (outside := (labels < 0) | (labels >= self.classes)).any():
+                raise label_error(int(labels[outside][0]), int(numbers[outside][0]), self.classes)
+            if len(rows):
+                yield Piece(rows, labels, numbers)
+
+    def scores(self, piece: Piece, names: list[str], temperature: float, backend: Backend) -> Scores:
+        """A piece's scores, those of `names` among them. An error gives a row's number in the whole."""
+        requested: dict[str, Any] = {name: True for name in names if SCORES[name].on_request}
+        try:
+            return scores(
+                piece.outputs,
+                idk=self.idk,
+                kind=self.kind,
+                temperature=temperature,
+                backend=backend,
+                **requested,
+            )
+        except ValueError:
+            self.logits(piece)
+            raise
+
+    def logits(self, piece: Piece) -> Tensor:
+        """A piece's logits, whatever the `kind`, with every row checked."""
+        return as_logits(piece.outputs, idk=self.idk, kind=self.kind, numbers=piece.numbers)
+
+    def _labels_in(self, box: tuple[slice, ...], numbers: np.ndarray) -> np.ndarray:
+        assert self.labels is not None
+        labels = as_tensor(self.labels[box], "labels").cpu().flatten()
+        if labels.is_floating_point() and (broken := labels.long() != labels).any():
+            row = int(broken.nonzero()[0])
+            raise ValueError(f"label {labels[row]:g} in row {numbers[row]} is not an integer class number")
+        return labels.long().numpy()
+
+
+def _boxes(shape: tuple[int, ...], rows: int) -> Iterator[tuple[slice, ...]]:
+    """Slices for each dimension, which cover `shape` in order with at most `rows` entries each."""
+    inner = math.prod(shape[1:])
+    if inner > rows:
+        yield from ((slice(at, at + 1), *box) for at in range(shape[0]) for box in _boxes(shape[1:], rows))
+    elif inner:
+        step = rows // inner
+        yield from (
+            (slice(at, at + step), *[slice(None)] * len(shape[1:])) for at in range(0, shape[0], step)
+        )
+
+
+def _sliceable(values: Array) -> Array:
+    return values if isinstance(values, Tensor) else np.asarray(values)

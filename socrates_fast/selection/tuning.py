@@ -1,0 +1,97 @@
+"""Choosing a score and a temperature on a fixed quarter of the samples, which then certify nothing."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from socrates_fast.backends import Backend
+from socrates_fast.metrics import RiskCoverage
+from socrates_fast.score_table import ROW_SCORES, SCORES
+from socrates_fast.selection.heldout import HeldOut, Piece
+from socrates_fast.selection.temperature import fit_temperature
+
+AUTO = "auto"
+# Tokens and pixels are thinned at random to about this many rows, and logits.
+_MOST_ROWS = 1 << 20
+_MOST_ELEMENTS = 1 << 26
+_CLEARLY = 2  # standard errors
+
+
+class Tuning(NamedTuple):
+    """`untouched` marks the samples that took no part in the choice. It is None where none did."""
+
+    score: Any
+    temperature: float
+    untouched: np.ndarray | None
+
+
+def tune(held_out: HeldOut, score: str, temperature: float | None, backend: Backend = "auto") -> Tuning:
+    """Choose the score if it is "auto", and fit the temperature if it is None."""
+    if score != AUTO and temperature is not None:
+        return Tuning(score, temperature, None)
+    tuning = np.zeros(len(held_out), dtype=bool)
+    tuning[np.random.default_rng(0).permutation(len(tuning))[: len(tuning) // 4]] = True
+    rows = _gather(held_out, tuning)
+    assert rows.labels is not None
+    if temperature is None:
+        temperature = fit_temperature(rows.outputs, rows.labels, idk=held_out.idk, kind=held_out.kind)
+    if score == AUTO:
+        names = [
+            name
+            for name in ROW_SCORES
+            if held_out.classes >= SCORES[name].fewest_classes
+            and (held_out.idk or not SCORES[name].needs_idk)
+        ]
+        scanned = held_out.scores(rows, names, temperature, backend)
+        keys = {name: getattr(scanned, f"{name}_key").cpu().numpy() for name in names}
+        score = best_score(
+            keys, scanned.prediction.cpu().numpy() == rows.labels, rows.numbers // held_out.positions
+        )
+    return Tuning(score, temperature, ~tuning)
+
+
+def best_score(keys: dict[str, np.ndarray], correct: np.ndarray, sample: np.ndarray) -> str:
+    """The score with the lowest AURC, of confidence and those that beat it by two standard errors."""
+    areas = {name: _aurc_and_influence(key, correct) for name, key in keys.items()}
+    baseline, baseline_influence = areas["confidence"]
+    better = {"confidence": baseline}
+    for name, (aurc, influence) in areas.items():
+        standard_error = np.linalg.norm(np.bincount(sample, influence - baseline_influence))
+        if aurc < baseline - _CLEARLY * standard_error:
+            better[name] = aurc
+    return min(better, key=better.__getitem__)
+
+
+def _aurc_and_influence(key: np.ndarray, correct: np.ndarray) -> tuple[float, np.ndarray]:
+    """The AURC, and its derivative by the weight of each row."""
+    curve = RiskCoverage.from_keys(key, correct)
+    # A row adds the risk at its own point, and moves the risk of every point from there on.
+    weight = np.diff(curve.accepted, prepend=0) / curve.accepted
+    reach, risk_reached = (terms[::-1].cumsum()[::-1] for terms in (weight, weight * curve.risk))
+    point = np.searchsorted(-curve.key, -key)
+    return curve.aurc, (curve.risk[point] - curve.aurc + ~correct * reach[point] - risk_reached[point]) / len(
+        key
+    )
+
+
+def _gather(held_out: HeldOut, samples: np.ndarray) -> Piece:
+    """The rows of the marked samples as one piece, each of them checked."""
+    wanted = min(_MOST_ROWS, _MOST_ELEMENTS / max(held_out.columns, 1))
+    share = 1.0
+    if held_out.positional:
+        share = wanted / max(sum(len(piece.numbers) for piece in held_out.pieces(samples)), 1)
+    random = np.random.default_rng(0)
+    outputs = []
+    labels = []
+    numbers = []
+    for piece in held_out.pieces(samples):
+        assert piece.labels is not None
+        held_out.logits(piece)
+        kept = np.flatnonzero(random.random(len(piece.numbers)) < share)
+        outputs.append(piece.outputs[kept])
+        labels.append(piece.labels[kept])
+        numbers.append(piece.numbers[kept])
+    if not outputs:
+        raise ValueError(f"there are no rows to tune on in a quarter of {len(held_out)} samples; use more")
+    return Piece(torch.cat(outputs), np.concatenate(labels), np.concatenate(numbers))
