@@ -29,6 +29,6 @@ def main() -> None:
     """Run the command line. Bad input exits with status 2 and one message."""
     try:
         app(prog_name="socrates-fast")
-    except (ValueError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+    except (ValueError, OSError, MemoryError) as error:
+        print(f"error: {str(error) or 'there is not enough memory'}", file=sys.stderr)
         sys.exit(2)

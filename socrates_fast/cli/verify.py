@@ -48,7 +48,7 @@ def verify(
         else:
             # The last column is checked both as idk and as a class, so --idk only helps to read the file.
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*looks like an idk output")
+                warnings.filterwarnings("ignore", ".*(looks like an idk output|no better than chance)")
                 data = predictions.load_predictions(file, reading=reading)
             verdict = verification.verify(
                 data.originals,

@@ -1,24 +1,30 @@
-"""The array formats: .npy, .npz and .safetensors. None is ever unpickled."""
+"""The array formats: .npy, .npz, .safetensors, and .pt through torch's loader of weights alone."""
 
 import json
+import pickle
+import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from socrates_fast import storage
-from socrates_fast.predictions.records import Contents, Kind
+from socrates_fast.predictions.cells import as_text
+from socrates_fast.predictions.columns import Columns
+from socrates_fast.predictions.header import Request
+from socrates_fast.predictions.limits import check_size
 
 FORMAT = storage.Format("socrates-fast predictions")
-MAX_BYTES = 4 << 30
-_KEYS = ("logits", "probs", "labels", "idk", "classes", "format", "version")
-# What NumPy and zipfile raise on bytes that are not what they should be.
-_DAMAGE = (ValueError, EOFError, OverflowError, MemoryError, RuntimeError, SyntaxError, TypeError, TokenError)
+# What a file says of its outputs, and of itself.
+_NOTES = ("idk", "classes", "format", "version")
+# What NumPy, zipfile and torch raise on bytes that are not what they should be.
+_DAMAGE = (ValueError, EOFError, OverflowError, RuntimeError, SyntaxError, TypeError, TokenError)
 
 
 def save_predictions(
@@ -41,24 +47,16 @@ def save_predictions(
         np.savez(file, **arrays)
 
 
-def check_size(size: int, limit: int = MAX_BYTES) -> None:
-    """Refuse what would be read whole and is too large for that."""
-    if size > limit:
-        raise ValueError(
-            f"it holds {size / 2**30:.1f} GiB, and the limit for this format is {limit >> 30} GiB; "
-            "only evaluate goes past it, by reading a .npy file in chunks"
-        )
-
-
-def map_npy(path: Path) -> np.memmap:
-    """Map a .npy file copy-on-write, which reads none of its data yet."""
+def map_npy(path: Path, mode: Literal["r", "c"] = "r") -> np.memmap:
+    """Map a .npy file, which reads none of its data yet."""
     with _reading(".npy"):
-        return np.lib.format.open_memmap(path, mode="c")
+        return np.lib.format.open_memmap(path, mode=mode)
 
 
 def read_rows(array: np.memmap, start: int, stop: int) -> np.ndarray:
     """Read rows from the file behind `array`. Going through the map would keep every page resident."""
-    rows, width = min(stop, len(array)) - start, array[:1].size
+    rows = min(stop, len(array)) - start
+    width = array[:1].size
     with open(str(array.filename), "rb") as file:
 
         def read(first: int, count: int) -> np.ndarray:
@@ -67,71 +65,133 @@ def read_rows(array: np.memmap, start: int, stop: int) -> np.ndarray:
 
         if array.flags.c_contiguous:
             return read(start * width, rows * width).reshape(rows, *array.shape[1:])
-        return np.stack([read(column * len(array) + start, rows) for column in range(width)], axis=1)
+        columns = np.stack([read(column * len(array) + start, rows) for column in range(width)], axis=1)
+        return columns.reshape(rows, *array.shape[1:], order="F")
 
 
-def read_npz(path: Path, kind: Kind | None) -> Contents:
-    with _reading(".npz"):
-        archive = zipfile.ZipFile(path)
-    with archive:
+def lone(array: np.ndarray, first_row: int = 0) -> Columns:
+    """A file that is one array with no name."""
+    return Columns([""], lambda _: array, is_table=False, headed=False, first_row=first_row)
+
+
+def row_chunks(array: np.memmap, class_dim: int | None, chunk_bytes: int) -> Iterator[Columns]:
+    if not array.size or not array.ndim:
+        raise ValueError("it has no rows")
+    width = array[:1].size
+    positions = 1 if class_dim is None else width // array.shape[class_dim % array.ndim]
+    # A row's label and scores take about 64 bytes, which is most of a narrow row's cost.
+    rows = max(1, chunk_bytes // (width * array.itemsize + 64 * positions))
+    for start in range(0, len(array), rows):
+        yield lone(read_rows(array, start, start + rows), start)
+
+
+def read_npy(path: Path, request: Request) -> Iterator[Columns]:
+    array = map_npy(path)
+    if not request.labels_only:
+        check_size(array.nbytes)
+        # torch would copy a read-only array. A writable map needs memory in reserve, so the size comes first.
+        array = map_npy(path, "c")
+    yield lone(array)
+
+
+def read_npz(path: Path, request: Request) -> Iterator[Columns]:
+    with _reading(".npz"), zipfile.ZipFile(path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-        check_size(sum(members[key].file_size for key in _KEYS if key in members))
-        arrays = {}
-        for key in set(_KEYS) & set(members):
-            with _reading(".npz", OSError), archive.open(members[key]) as file:
-                arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
-    if str(arrays.get("format")) == FORMAT.name:
-        stamp = {"format": FORMAT.name, "version": np.asarray(arrays.get("version")).tolist()}
-        arrays = FORMAT.upgrade(arrays | stamp, "it")
-    return _contents(arrays, list(members), kind)
+    sizes: list[int] = []
+
+    def load(name: str) -> np.ndarray:
+        check_size(sum(sizes) + members[name].file_size)
+        sizes.append(members[name].file_size)
+        with _reading(".npz", OSError), zipfile.ZipFile(path) as archive, archive.open(members[name]) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+    yield _named(list(members), load)
 
 
-def read_safetensors(path: Path, kind: Kind | None) -> Contents:
+def read_safetensors(path: Path, request: Request) -> Iterator[Columns]:
     """The format has no strings, so `classes` is a JSON list in the metadata, where `idk` may be too."""
-    import torch
     from safetensors import SafetensorError, safe_open
 
     check_size(path.stat().st_size)
     with _reading(".safetensors", SafetensorError), safe_open(path, framework="pt") as file:
-        names, metadata = list(file.keys()), file.metadata() or {}
-        tensors = {key: file.get_tensor(key) for key in _KEYS if key in names}
-    arrays = {
-        key: (
-            tensor.float() if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
-        ).numpy()
-        for key, tensor in tensors.items()
-    }
+        names = list(file.keys())
+        metadata = file.metadata() or {}
+    notes = {}
     for key in {"idk", "classes"} & set(metadata):
         try:
-            arrays[key] = np.array(json.loads(metadata[key].lower() if key == "idk" else metadata[key]))
+            notes[key] = np.array(json.loads(metadata[key].lower() if key == "idk" else metadata[key]))
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the metadata's {key!r} must be JSON: {error}") from error
-    return _contents(arrays, names, kind)
+
+    def load(name: str) -> np.ndarray:
+        if name in notes:
+            return notes[name]
+        with _reading(".safetensors", SafetensorError), safe_open(path, framework="pt") as file:
+            return _as_array(file.get_tensor(name))
+
+    yield _named([*names, *notes], load)
 
 
-def _contents(arrays: dict[str, np.ndarray], names: list[str], kind: Kind | None) -> Contents:
-    held: list[Kind] = [key for key in ("logits", "probs") if key in arrays]
-    if not held:
-        raise ValueError(f"it has no array named 'logits' or 'probs', only {names[:8]}")
-    if kind is not None and kind not in held:
-        raise ValueError(f"it holds {held[0]}, but --kind says {kind}")
-    kind = kind or held[0]
-    idk, classes = arrays.get("idk"), arrays.get("classes")
+def read_torch(path: Path, request: Request) -> Iterator[Columns]:
+    """A tensor, or a dictionary or tuple of tensors and lists."""
+    import torch
+
+    check_size(path.stat().st_size)
+    if zipfile.is_zipfile(path):
+        with _reading(".pt"), zipfile.ZipFile(path) as archive:
+            check_size(sum(member.file_size for member in archive.infolist()))
+    try:
+        with _reading(".pt", LookupError, AttributeError, OSError), warnings.catch_warnings(action="ignore"):
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError(
+            "it is damaged, or holds objects that torch.load(weights_only=True) refuses, such as a model or "
+            "NumPy arrays; save tensors, or a dictionary of them"
+        ) from error
+    if isinstance(content, tuple | list) and content and isinstance(content[0], torch.Tensor):
+        content = {f"item{number}": item for number, item in enumerate(content)}
+    if not isinstance(content, dict):
+        yield lone(_as_array(content))
+        return
+    entries = {str(name): value for name, value in content.items() if value is not None}
+    yield _named(list(entries), lambda name: _as_array(entries[name]))
+
+
+def _as_array(value: Any) -> np.ndarray:
+    import torch
+
+    if isinstance(value, torch.Tensor):
+        # An expanded tensor is small on disk.
+        check_size(value.numel() * value.element_size())
+        value = value.detach()
+        value = value.float() if value.is_floating_point() and value.dtype != torch.float64 else value
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(
+            f"it holds something other than dense tensors; join batches with torch.cat ({error})"
+        ) from error
+
+
+def _named(names: list[str], load: Callable[[str], np.ndarray]) -> Columns:
+    notes: dict[str, Any] = {name: load(name) for name in ("idk", "classes", "format") if name in names}
+    if str(notes.get("format")) == FORMAT.name:
+        version = load("version").tolist() if "version" in names else None
+        notes = FORMAT.upgrade(notes | {"format": FORMAT.name, "version": version}, "it")
+    idk = notes.get("idk")
     if idk is not None and (idk.size != 1 or idk.item() not in (0, 1)):
         raise ValueError("'idk' must be one true or false, which says whether the last column is idk")
+    classes = notes.get("classes")
     if classes is not None and classes.ndim != 1:
         raise ValueError(f"'classes' has shape {classes.shape}; it must be a list of names")
-    return Contents(
-        arrays[kind],
-        arrays.get("labels"),
-        kind,
-        None if idk is None else bool(idk.item()),
-        None if classes is None else as_text(classes).tolist(),
+    names = [name for name in names if name not in _NOTES]
+    return Columns(
+        names,
+        cache(lambda column: load(names[column])),
+        is_table=False,
+        idk=None if idk is None else bool(idk.item()),
+        class_names=None if classes is None else as_text(classes).tolist(),
     )
-
-
-def as_text(array: np.ndarray) -> np.ndarray:
-    return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array.astype(str)
 
 
 @contextmanager
@@ -140,6 +200,8 @@ def _reading(suffix: str, *others: type[Exception]) -> Iterator[None]:
     try:
         yield
     except damage as error:
+        if "can't allocate memory" in str(error):  # torch's allocator raises a RuntimeError.
+            raise MemoryError from error
         if "object" in str(error).lower() and isinstance(error, ValueError):
             raise ValueError(
                 "it holds Python objects, which are never unpickled; save numbers, or names with dtype=str"

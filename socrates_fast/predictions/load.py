@@ -1,21 +1,25 @@
-"""Open a predictions file of any format, and check it."""
+"""Read a predictions file in three steps: its format's columns, their roles, and the check of the two."""
 
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from socrates_fast.predictions import arrays
-from socrates_fast.predictions.labels import encode_labels, undecorated
-from socrates_fast.predictions.reading import Reading, Summary
-from socrates_fast.predictions.records import Confidences, Contents, Kind, Predictions
-from socrates_fast.predictions.strays import IDK_NAME
+from socrates_fast.predictions import arrays, checks, conventions, doubts
+from socrates_fast.predictions.columns import Columns
+from socrates_fast.predictions.formats import opening, read_columns
+from socrates_fast.predictions.header import Request
+from socrates_fast.predictions.ids import find_id
+from socrates_fast.predictions.labels import check_shape, encode_labels, no_label_error, read_names
+from socrates_fast.predictions.plan import Plan
+from socrates_fast.predictions.reading import Kind, Reading
+from socrates_fast.predictions.records import NO_LABELS, Confidences, Predictions
+from socrates_fast.predictions.roles import Chooser, Roles
+from socrates_fast.predictions.truth import LabelsFile, Truth
 
-TABLES = (".csv", ".tsv", ".txt", ".parquet")
 CHUNK_BYTES = 32 << 20
-MAX_ROWS = 50_000_000
 
 
 def read_predictions(
@@ -30,37 +34,27 @@ def read_predictions(
 ) -> Predictions | Confidences:
     """Read a file in the format that its suffix names.
 
-    `labels` is a .npy file or a table that replaces the file's own labels, and `idk` overrides the file's
-    word. `kind` is needed for a table of class columns; a .npy file holds logits unless it says otherwise.
+    `reading` holds the input flags, and `labels`, `idk` and `kind` set those three. The columns to `keep`
+    come back as text. Without `require_labels` a table may lack them, as arrays of outputs always may.
     """
     path = Path(path)
-    if reading is not None:
-        labels, idk, kind = reading.labels, reading.idk, reading.kind
-    given = None if labels is None else _read_labels(Path(labels))
-    with _opening(path) as suffix:
-        contents: Contents | Confidences
-        if suffix == ".npy":
-            contents = Contents(arrays.map_npy(path), kind=kind)
-            arrays.check_size(contents.values.nbytes)
-        elif suffix == ".npz":
-            contents = arrays.read_npz(path, kind)
-        elif suffix == ".safetensors":
-            contents = arrays.read_safetensors(path, kind)
-        elif suffix in TABLES:
-            from socrates_fast.predictions.columns import read_table
-
-            contents = read_table(path, kind, given, idk)
+    reading = (reading or Reading()).updated(labels=labels, idk=idk, kind=kind)
+    second = None if reading.labels is None else LabelsFile(reading.labels, reading)
+    with opening(path):
+        columns = read_columns(path, Request(reading.column_names() | set(keep)))
+        truth = second.matched_to(columns) if second else Truth.within(columns, reading)
+        plan = _plan(path, columns, reading, truth, keep, require_labels)
+        data = plan.take(columns, truth.labels)
+        if isinstance(data, Predictions):
+            _warn_of_outputs(data, columns, reading, plan.roles)
+        elif require_labels and data.correct is None:
+            raise ValueError(NO_LABELS)
         else:
-            raise ValueError(f"predictions must be .npz, .safetensors, .npy or a table ({', '.join(TABLES)})")
-        if isinstance(contents, Confidences):
-            return contents
-        predictions = _check(contents, contents.labels if given is None else given, idk)
-    if kind is None and predictions.kind == "logits":
-        _warn_of_probabilities(predictions.originals)
-    if idk is None and contents.idk is None and predictions.known_labels is not None:
-        last = predictions.classes[-1] if predictions.classes else ""
-        _warn_of_idk(int(predictions.labels.max()), predictions.values.shape[-1], last)
-    return predictions
+            data = _without_ignored(data)
+    guesses = doubts.Guesses()
+    guesses.add(data)
+    guesses.warn_of_chance()
+    return data
 
 
 def load_predictions(
@@ -71,7 +65,7 @@ def load_predictions(
     kind: Kind | None = None,
     reading: Reading | None = None,
 ) -> Predictions:
-    """`read_predictions`, for a caller that needs every class's output. Labels may be absent."""
+    """`read_predictions`, for a caller that needs every class's output. Arrays may lack labels."""
     predictions = read_predictions(path, labels=labels, idk=idk, kind=kind, reading=reading)
     if isinstance(predictions, Confidences):
         raise ValueError(f"{path} has only a predicted label and a confidence, not an output for each class")
@@ -86,126 +80,90 @@ def stream_predictions(
     kind: Kind | None = None,
     reading: Reading | None = None,
 ) -> Iterator[Predictions]:
-    """Yield a .npy file and its labels in chunks of rows, in memory that does not grow with their size."""
-    if reading is not None:
-        labels, idk, kind = reading.labels, reading.idk, reading.kind
-    if labels is None:
-        raise ValueError("the predictions have no labels; give them with --labels FILE")
-    path, given, highest = Path(path), _read_labels(Path(labels)), 0
-    with _opening(path):
+    """Yield a .npy file and its labels in chunks of rows, in memory that does not grow with their size.
+
+    Each chunk's summary counts the rows so far.
+    """
+    path = Path(path)
+    reading = (reading or Reading()).updated(labels=labels, idk=idk, kind=kind)
+    if reading.labels is None:
+        raise ValueError(NO_LABELS)
+    second = LabelsFile(reading.labels, reading)
+    guesses = doubts.Guesses()
+    highest = 0
+    with opening(path):
         values = arrays.map_npy(path)
-        _check_shapes(values, given)
-        if values.ndim != 2:
-            raise ValueError(
-                f"it has shape {values.shape}, and only (n, columns) can be read in chunks; add --exact"
-            )
-        # A row's label and scores take about 64 bytes, which is most of a narrow row's cost.
-        rows = max(1, CHUNK_BYTES // (values.shape[1] * values.itemsize + 64))
-        for start in range(0, len(values), rows):
-            stop = start + rows
-            part = arrays.read_rows(given, start, stop) if isinstance(given, np.memmap) else given[start:stop]
-            chunk = _check(Contents(arrays.read_rows(values, start, stop), kind=kind), part, idk, start)
-            if kind is None and start == 0:
-                _warn_of_probabilities(chunk.values)
-            highest = max(highest, int(chunk.labels.max()))
+        truth = second.matched_to(arrays.lone(values))
+        assert truth.labels is not None
+        if values.ndim > 1 and values.shape[1:] != (1,):
+            checks.check_shapes(values, truth.labels, reading.class_dim)
+        else:
+            check_shape(truth.labels, len(np.atleast_1d(values)))
+        if values.ndim > 2 and reading.class_dim is None:
+            raise ValueError(f"it has shape {values.shape}, and views cannot be read in chunks; add --exact")
+        for part in arrays.row_chunks(values, reading.class_dim, CHUNK_BYTES):
+            given = truth.between(part.first_row, part.first_row + len(part.load(0)))
+            if not part.first_row:
+                plan = Plan(path, reading, Chooser(part, reading, given).roles(), truth)
+            chunk = plan.take(part, given)
+            assert isinstance(chunk, Predictions)
+            if reading.kind is None and chunk.kind == "logits" and not part.first_row:
+                doubts.warn_of_probabilities(chunk)
+            highest = max(highest, doubts.highest_label(chunk))
+            guesses.add(chunk)
             yield chunk
-    if idk is None:
-        _warn_of_idk(highest, values.shape[1])
+    if reading.idk is None and isinstance(chunk, Predictions):
+        doubts.warn_of_idk(chunk, highest)
+    guesses.warn_of_chance()
 
 
-@contextmanager
-def _opening(path: Path) -> Iterator[str]:
-    """Yield the file's suffix, and put its name in front of any complaint about it."""
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
-    if not path.stat().st_size:
-        raise ValueError(f"{path} is empty")
-    try:
-        yield path.suffix.lower()
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
+def _plan(
+    path: Path, columns: Columns, reading: Reading, truth: Truth, keep: Sequence[str], require_labels: bool
+) -> Plan:
+    lacks_labels = require_labels and truth.labels is None and columns.is_table and reading.correct is None
+    if lacks_labels and not any(conventions.is_named(name, conventions.CORRECT) for name in columns.names):
+        raise no_label_error(columns)
+    kept = dict(zip(keep, columns.find(keep, "--by"), strict=True))
+    # A column that is kept is no class, but may still be the predictions.
+    aside = [
+        column
+        for column in kept.values()
+        if not conventions.is_named(columns.names[column], conventions.ROLES)
+    ]
+    named_id = find_id(columns, reading.id, ()) if reading.id else truth.joined_by
+    roles = Chooser(columns, reading, truth.labels, {truth.column, named_id, *aside}).roles()
+    if lacks_labels and roles.correct is None:
+        raise no_label_error(columns)
+    if named_id is None:
+        named_id = find_id(columns, reading.id, {truth.column, *roles.columns})
+    return Plan(path, reading, roles, truth, named_id, kept)
 
 
-def _read_labels(path: Path) -> np.ndarray:
-    with _opening(path) as suffix:
-        if suffix == ".npy":
-            return arrays.map_npy(path)
-        if suffix not in TABLES:
-            raise ValueError(f"labels must be a .npy file or a table ({', '.join(TABLES)})")
-        from socrates_fast.predictions.columns import read_label_table
-
-        return read_label_table(path)
-
-
-def _check_shapes(values: np.ndarray, labels: np.ndarray | None) -> None:
-    if values.dtype.kind not in "iuf":
-        raise ValueError(f"the outputs have dtype {values.dtype}; they must be real numbers")
-    if values.ndim not in (2, 3) or values.shape[-1] < 2:
-        raise ValueError(
-            f"the outputs have shape {values.shape}; expected (n, columns) or (views, n, columns), with a "
-            "column for each class, so two for a binary model"
-        )
-    if not values.size:
-        raise ValueError("it has no rows")
-    if labels is not None and (labels.ndim == 0 or labels.shape[1:] not in ((), (1,))):
-        raise ValueError(
-            f"the labels have shape {labels.shape}; expected one class for each row, not one-hot"
-        )
-    if labels is not None and len(labels) != values.shape[-2]:
-        raise ValueError(f"it has {values.shape[-2]} rows, but there are {len(labels)} labels")
+def _without_ignored(data: Confidences) -> Confidences:
+    if data.known_labels is None or (counted := data.known_labels >= 0).all():
+        return data
+    if not counted.any():
+        raise ValueError("every label is ignored")
+    by_row = {
+        name: getattr(data, name) for name in ("confidence", "correct", "predicted", "known_labels", "ids")
+    }
+    return replace(
+        data,
+        kept={name: values[counted] for name, values in data.kept.items()},
+        **{name: values[counted] for name, values in by_row.items() if values is not None},
+    )
 
 
-def _check(
-    contents: Contents, labels: np.ndarray | None, idk: bool | None, first_row: int = 0
-) -> Predictions:
-    values, classes = np.asarray(contents.values), contents.classes
-    _check_shapes(values, labels)
-    if values.shape[-2] > MAX_ROWS:
-        raise ValueError(
-            f"it has {values.shape[-2]:,} rows, and the limit is {MAX_ROWS:,}; only evaluate goes past it, "
-            "by reading a .npy file in chunks"
-        )
-    if values.dtype not in (np.float16, np.float32, np.float64):
-        values = values.astype(np.float32 if values.dtype.itemsize <= 4 else np.float64)
-    idk = bool(contents.idk) if idk is None else idk
-    columns = values.shape[-1]
-    if classes is not None:
-        if len(classes) not in (columns - 1, columns):
-            raise ValueError(f"it has {len(classes)} class names for {columns} columns")
-        if len(classes) < columns and not idk and not contents.idk:
-            raise ValueError(f"it has {len(classes)} class names for {columns} columns; is the last --idk?")
-        if idk and any(map(IDK_NAME.fullmatch, classes[: columns - 1])) and contents.headers:
-            raise ValueError(f"its idk column must be the last, but {classes[-1]!r} is")
-        classes = [*classes, "idk"][: columns - idk]
-    if labels is not None:
-        flat, spellings = np.asarray(labels).reshape(-1), [] if classes is None else [classes]
-        if contents.headers and classes is not None:
-            # A last column named `idk` shares no prefix with the others, declared or not.
-            spellings += [undecorated(classes), [*undecorated(classes[:-1]), classes[-1]]]
-            # Numbered headers need not be in order (p1, p10, p2), so a number is tried as a name first.
-            flat = arrays.as_text(flat.astype(np.int8) if flat.dtype == bool else flat)
-        labels, names = encode_labels(flat, columns - idk, spellings, idk=idk, first_row=first_row)
-        classes = names or classes
-    kind = contents.kind or "logits"
-    summary = Summary("the file", first_row + values.shape[-2], Reading(kind=kind, idk=idk))
-    return Predictions(values, labels, kind, idk, classes, summary=summary)
-
-
-def _warn_of_probabilities(values: np.ndarray) -> None:
-    head = values[:100]
-    if (head >= 0).all() and (abs(head.sum(1, dtype=np.float64) - 1) <= 0.01).all():
-        warnings.warn(
-            "the rows sum to 1 but are read as logits; if they are probabilities, pass --kind probs, "
-            "and name the array 'probs' if it has a name",
-            stacklevel=3,
-        )
-
-
-def _warn_of_idk(highest_label: int, columns: int, name: str = "") -> None:
-    unused = columns - 1 - highest_label
-    if columns > 2 and (unused == 1 or (unused and IDK_NAME.fullmatch(name))):
-        warnings.warn(
-            f"the last of the {columns} columns is never a label, so it looks like an idk output, but it is "
-            "read as a class; pass --idk or --no-idk",
-            stacklevel=3,
-        )
+def _warn_of_outputs(data: Predictions, columns: Columns, reading: Reading, roles: Roles) -> None:
+    if reading.kind is None and data.kind == "logits":
+        doubts.warn_of_probabilities(data)
+    if reading.idk is None and columns.idk is None and data.known_labels is not None:
+        doubts.warn_of_idk(data, doubts.highest_label(data))
+    if roles.prediction is not None and data.values.ndim == 2:
+        # Predictions that name no class, such as an abstention, say nothing of the reading.
+        with suppress(ValueError):
+            names = read_names(columns, roles.prediction)
+            check_shape(names, data.rows)
+            spellings = checks.header_spellings(data.classes) if data.classes else []
+            predicted, _ = encode_labels(names, data.columns - data.idk, spellings, idk=False)
+            doubts.warn_of_other_predictions(data, predicted, columns.names[roles.prediction])

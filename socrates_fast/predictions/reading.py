@@ -1,12 +1,14 @@
 """A reading: the role that each column of a table, or each array of a file, is given."""
 
+import csv
+import io
+import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 Kind = Literal["logits", "probs"]
-_LISTED = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,21 +31,129 @@ class Reading:
     class_dim: int | None = None
     ignore_index: int | None = None
 
+    def __post_init__(self) -> None:
+        if self.kind not in (None, "logits", "probs"):
+            raise ValueError(f"kind is {self.kind!r}; it must be 'logits' or 'probs'")
+        if self.classes is not None:
+            names = (self.classes,) if isinstance(self.classes, str) else tuple(map(str, self.classes))
+            if not names:
+                raise ValueError("--classes names no column")
+            object.__setattr__(self, "classes", names)
+        if self.positive is not None:
+            object.__setattr__(self, "positive", str(self.positive))
+            if self.idk or self.class_dim is not None:
+                raise ValueError("--positive reads one number a row, so it takes no --idk or --class-dim")
+
+    def column_names(self) -> frozenset[str]:
+        """The names that the predictions file itself must have."""
+        label = self.label if self.labels is None else None
+        names = (label, self.prediction, self.confidence, self.correct, self.id, *(self.classes or ()))
+        return frozenset(end for name in names if name for end in name.split("..", 1))
+
+    def updated(self, **fields: Any) -> "Reading":
+        """With those of `fields` that are not None."""
+        return replace(self, **{name: value for name, value in fields.items() if value is not None})
+
 
 @dataclass(frozen=True)
 class Summary:
-    """What was taken from a file. `str` gives the line that commands print, and `to_dict` their JSON."""
+    """What was taken from a file. `str` gives the line that commands print, and `to_dict` their JSON.
+
+    `joined` says that the labels of a second file were matched by id, and not by position.
+    """
 
     file: str = ""
     rows: int = 0
-    reading: Reading = Reading()
+    reading: Reading = field(default_factory=Reading)
     left_out: Sequence[str] = ()
+    joined: bool = False
+    shape: tuple[int, ...] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         roles = asdict(self.reading)
         roles["labels"] = None if self.reading.labels is None else str(self.reading.labels)
         roles["classes"] = None if self.reading.classes is None else list(self.reading.classes)
-        return {"file": self.file, "rows": self.rows, **roles, "left_out": list(self.left_out)}
+        return {
+            "file": self.file,
+            "rows": self.rows,
+            **roles,
+            "joined": self.joined,
+            "shape": None if self.shape is None else list(self.shape),
+            "left_out": list(self.left_out),
+        }
 
     def __str__(self) -> str:
-        return f"read {self.rows:,} rows of {self.file}: {self.reading.kind}"
+        reading = self.reading
+        parts = [self._labels(), self._outputs()]
+        if reading.id and not self.joined:
+            parts.append(f"ids in {reading.id!r}")
+        if reading.ignore_index is not None:
+            parts.append(f"label {reading.ignore_index} ignored")
+        if self.left_out:
+            parts.append(f"left out {listed(self.left_out)}")
+        return f"read {self.rows:,} rows of {self.file}: {'; '.join(parts)}"
+
+    def _labels(self) -> str:
+        reading = self.reading
+        if reading.labels is not None:
+            where = f"{reading.label!r} of {reading.labels}" if reading.label else reading.labels
+            return f"labels in {where}, " + (f"joined by {reading.id!r}" if self.joined else "in row order")
+        if reading.correct is not None:
+            return f"right or wrong in {reading.correct!r}"
+        return "no labels" if reading.label is None else f"labels in {reading.label!r}"
+
+    def _outputs(self) -> str:
+        reading = self.reading
+        if self.shape is None:
+            predictions = f"predictions in {reading.prediction!r}, " if reading.prediction else ""
+            confidences = f"confidences in {reading.confidence!r}" if reading.confidence else "no confidences"
+            return predictions + confidences
+        where = f" in {listed(reading.classes)}" if reading.classes else ""
+        if reading.positive is not None:
+            number = "probability" if reading.kind == "probs" else "log-odds"
+            return f"the {number} of {reading.positive!r}{where}"
+        kind = "probabilities" if reading.kind == "probs" else "logits"
+        classes = self.shape[-1 if reading.class_dim is None else reading.class_dim] - bool(reading.idk)
+        layout = ""
+        if len(self.shape) > 2:
+            along = (
+                "views first" if reading.class_dim is None else f"classes in dimension {reading.class_dim}"
+            )
+            layout = f", of shape {self.shape}, {along}"
+        return f"{kind} of {classes:,} classes{' and idk' * bool(reading.idk)}{where}{layout}"
+
+
+def listed(names: Sequence[str], most: int = 6) -> str:
+    """Names for a message, short however many or long they are.
+
+    >>> listed("abcde", 3)
+    "'a', 'b' … 'e' (5)"
+    """
+    if len(names) > most:
+        return f"{listed(names[: most - 1], most)} … {listed([names[-1]])} ({len(names):,})"
+    return ", ".join(repr(name if len(name) <= 60 else f"{name[:60]}…") for name in names)
+
+
+def flags(**values: str | Sequence[str]) -> str:
+    """Flags as they would be typed in a shell.
+
+    >>> flags(label="true class", classes=["a", "b"])
+    "--label 'true class' --classes a,b"
+    """
+    typed = []
+    for name, value in values.items():
+        if not isinstance(value, str):
+            line = io.StringIO()
+            csv.writer(line, lineterminator="").writerow(value)
+            value = line.getvalue()
+        typed.append(f"--{name} {shlex.quote(value)}")
+    return " ".join(typed)
+
+
+def either(flag: str, values: Sequence[str]) -> str:
+    """A flag with each of several values.
+
+    >>> either("label", ["obs", "true class"])
+    "--label obs or --label 'true class'"
+    """
+    return " or ".join(flags(**{flag: value}) for value in values)

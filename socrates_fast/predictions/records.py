@@ -6,20 +6,7 @@ import numpy as np
 
 from socrates_fast.predictions.reading import Kind, Reading, Summary
 
-
-@dataclass(frozen=True)
-class Contents:
-    """A file's outputs before any check, with None for what it does not say.
-
-    `headers` marks class names that are a table's column headers, which may be decorated (`prob_cat`).
-    """
-
-    values: np.ndarray
-    labels: np.ndarray | None = None
-    kind: Kind | None = None
-    idk: bool | None = None
-    classes: list[str] | None = None
-    headers: bool = False
+NO_LABELS = "the predictions have no labels; give them with --labels FILE, or name them with --label NAME"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +39,7 @@ class Predictions(Rows):
     def labels(self) -> np.ndarray:
         """The int64 class of each row, or the `ignore_index`."""
         if self.known_labels is None:
-            raise ValueError("the predictions have no labels; give them with --labels FILE")
+            raise ValueError(NO_LABELS)
         return self.known_labels
 
     @property
@@ -74,6 +61,10 @@ class Predictions(Rows):
         return self.reading.ignore_index
 
     @property
+    def rows(self) -> int:
+        return len(self.originals)
+
+    @property
     def columns(self) -> int:
         """The number of outputs in a row, idk included."""
         return self.originals.shape[self.class_dim]
@@ -92,3 +83,7 @@ class Confidences(Rows):
     predicted: np.ndarray | None = None
     known_labels: np.ndarray | None = None
     classes: list[str] | None = None
+
+    @property
+    def rows(self) -> int:
+        return next(len(each) for each in (self.confidence, self.correct, self.predicted) if each is not None)

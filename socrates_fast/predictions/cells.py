@@ -1,0 +1,151 @@
+"""A column's cells as text, as numbers or as lists. A column of mixed or text cells has dtype object."""
+
+import re
+import unicodedata
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_WHOLE = re.compile(r"([+-]?\d{1,18})([.,]0*)?")
+# numpy.savetxt writes 3 as 3.000000000000000000e+00.
+_SCIENTIFIC = re.compile(r"[+-]?\d(\.\d+)?e\+0\d", re.I)
+# A spreadsheet may write a decimal comma, a typographic minus or a percentage.
+_SPREADSHEET = str.maketrans({",": ".", "−": "-", "%": "e-2", " ": None, "\xa0": None, "\u202f": None})
+_LIST = re.compile(r"\s*(\[.*\]|\(.*,.*\)|[-+.\de]+(\s+[-+.\de]+)+)\s*", re.S)
+
+
+class Categories(NamedTuple):
+    """A column as its distinct texts, and each row's position among them."""
+
+    names: list[str]
+    codes: np.ndarray
+
+    @classmethod
+    def of(cls, column: np.ndarray) -> "Categories":
+        if column.dtype != object:
+            distinct, codes = np.unique(column, return_inverse=True)
+            return cls(as_text(distinct).tolist(), codes.reshape(-1))
+        positions: dict[str, int] = {}
+        codes = np.array([positions.setdefault(text, len(positions)) for text in as_text(column)], np.int64)
+        return cls(list(positions), codes)
+
+
+def canonical(name: str) -> str:
+    """One spelling for a number, so that 3, 03 and 3.0 are the same label. Accents and spaces get one too.
+
+    >>> canonical(" 03.0"), canonical("great  dane")
+    ('3', 'great dane')
+    """
+    name = " ".join(unicodedata.normalize("NFC", name).split())
+    whole = _WHOLE.fullmatch(str(float(name)) if _SCIENTIFIC.fullmatch(name) else name)
+    return str(int(whole[1])) if whole else name
+
+
+def folded(name: str) -> str:
+    return canonical(name).casefold()
+
+
+def as_text(column: np.ndarray) -> np.ndarray:
+    """An object array of str: in an array of dtype str, every cell would be as long as the longest."""
+    cells = column.tolist()
+    return as_objects([cell.strip() if type(cell) is str else _text(cell) for cell in cells])
+
+
+def as_objects(cells: Any) -> np.ndarray:
+    return np.fromiter(cells, object, len(cells))
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if isinstance(cell, bytes):
+        return cell.decode()
+    return "" if cell is None else str(cell.tolist() if isinstance(cell, np.ndarray) else cell)
+
+
+def as_numbers(column: np.ndarray) -> np.ndarray:
+    """Floats, with NaN where a cell is not a number."""
+    if column.dtype.kind == "f":
+        return column
+    try:
+        return column.astype(np.float64)
+    except (ValueError, TypeError, OverflowError):
+        return np.array([number(cell) for cell in column.tolist()])
+
+
+def number(cell: Any) -> float:
+    try:
+        return float(cell.translate(_SPREADSHEET) if isinstance(cell, str) else cell)
+    except (ValueError, TypeError, OverflowError):
+        return np.nan
+
+
+def is_numeric(head: np.ndarray) -> bool:
+    """Whether a column that starts so holds numbers, perhaps among gaps and a few faulty cells."""
+    if head.ndim != 1 or head.dtype != object:
+        return head.ndim == 1 and head.dtype.kind in "iuf"
+    if isinstance(head[0], bool) or is_list(head):
+        return False
+    numbers = (~np.isnan(as_numbers(head))).sum()
+    return numbers > 0 and (2 * numbers >= len(head) or 2 * numbers >= (as_text(head) != "").sum())
+
+
+def has_fractions(column: np.ndarray) -> bool:
+    numbers = as_numbers(column)
+    return bool((np.floor(numbers) < numbers).any())
+
+
+def is_list(head: np.ndarray) -> bool:
+    """Whether each row of a column that starts so holds several values."""
+    if head.dtype != object or head.ndim != 1:
+        return head.ndim > 1
+    first = head[0]
+    return bool(_LIST.fullmatch(first)) if isinstance(first, str) else isinstance(first, list | np.ndarray)
+
+
+def items(cell: Any) -> Any:
+    """The values in a cell that holds a list, or its text as Python, JSON or NumPy print one.
+
+    >>> items("['a b', 'c']"), items("[0.25 0.75]")
+    (['a b', 'c'], ['0.25', '0.75'])
+    """
+    if not isinstance(cell, str):
+        return cell if isinstance(cell, list | np.ndarray) else []
+    inner = cell.strip().strip("[]()")
+    return [item.strip(" '\"") for item in inner.split(",")] if "," in inner else inner.split()
+
+
+def first_items(column: np.ndarray) -> np.ndarray:
+    """The first value of each row, which in a top-k list is the best. Any other column is given back."""
+    if column.ndim > 1:
+        return column.reshape(len(column), -1)[:, 0]
+    if not is_list(column):
+        return column
+    return as_objects([next(iter(items(cell)), None) for cell in column])
+
+
+def as_block(column: np.ndarray, name: str, first_row: int = 0) -> np.ndarray:
+    """A column of lists as one array of numbers, with a row for each list."""
+    if column.dtype != object:
+        return column
+    block = None
+    for row, cell in enumerate(column):
+        values = None
+        with suppress(ValueError, TypeError, OverflowError):
+            values = np.ma.filled(items(cell), np.nan) if np.ma.isMA(cell) else np.asarray(items(cell))
+            values = values if values.dtype.kind == "f" else values.astype(np.float64)
+        if values is None or values.dtype.kind != "f" or not values.size:
+            raise ValueError(
+                f"row {first_row + row} has {_text(cell)[:40]!r} in column {name!r}, not a list of numbers"
+            )
+        if block is None:
+            block = np.empty((len(column), *values.shape), values.dtype)
+        if values.shape != block.shape[1:]:
+            raise ValueError(
+                f"row {first_row + row} has {values.size} numbers in column {name!r}, and row {first_row} "
+                f"has {block[0].size}"
+            )
+        block[row] = values
+    assert block is not None
+    return block

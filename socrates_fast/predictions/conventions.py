@@ -1,0 +1,121 @@
+"""The usual names of each role. They are matched in lower case, by their letters and digits alone."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import takewhile
+
+from socrates_fast.predictions.reading import Kind
+
+# Of a role's patterns, an earlier one beats a later one.
+LABEL = (
+    r"(true|actual|gold|gt|groundtruth)(label|class|y)?s?|ytrue|truth",
+    r"labels?",
+    r"targets?|y|class",
+    r"obs|observed|reference|labelids|ytest|yval",
+)
+PREDICTION = (r"(pred|predicted|prediction)(label|class|y)?s?|ypred|yhat",)
+CONFIDENCE = (
+    r"conf|confidences?(score)?|maxprob(ability)?",
+    r"score|prob|probability",
+    r"(pred|predicted|prediction)(score|prob|proba|probability|conf|confidence)",
+)
+CORRECT = (r"(is)?correct",)
+ROLES = (*LABEL, *PREDICTION, *CONFIDENCE, *CORRECT)
+# An array, or a column of lists, that holds every output.
+OUTPUTS = (
+    r"(y|pred|class|test|val)?(logits?|logprobs?)",
+    r"(y|ypred|pred|predicted|class|test|val)?prob(s|a|as|ability|abilities)?|softmax",
+    r"(y|class)?scores?|outputs?|pred(iction)?s?|ypred",
+)
+# The one number of a binary model.
+SINGLE = (r".*(prob|score|logit|odds|pred|conf).*|p\d?|yhat",)
+# Top-k classes and their outputs, as lists or as numbered columns.
+TOP_CLASSES = (
+    r"top(k|\d*)|(top(k|\d*)|pred)?(index|indices|idx|ids|class(es)?|labels?|pred(iction)?s?)(ids?|names?)?",
+)
+TOP_OUTPUTS = (r"(top(k|\d*))?(values|scores|prob(s|abilities)|logits|confidences)",)
+# What pandas and R write of their own accord, which need not name the same row in two files.
+COUNTER = re.compile(r"unnamed: \d+|__index_level_\d+__|level_\d+|column0|index|\.?row|#", re.I)
+ID = re.compile(r"(.*[ _-])?(ids?|idx|index)|(file|image|img)([ _-]?(name|path))?s?|paths?|uu?id|key", re.I)
+IDK = re.compile(r"(.*[\W_])?idk([\W_].*)?", re.I)
+NO_CLASS = re.compile(r"(.*[\W_])?(idk|abstain|abstention|reject)([\W_].*)?", re.I)
+UNNAMED = re.compile(r"column\d+")
+_NUMBERED = re.compile(r"(.*?)(\d{1,9})(\D*)", re.S)
+# Numbers that often stand beside the outputs. Such a name only ever causes a refusal.
+NOT_OUTPUT = (r"(x|f|v|pc|emb|dim)\d+|feat.*|.*loss|nll|entropy|margin|.*weight|temperature|.*time|lr",)
+_OUTPUT_WORD = r"(logits?|log.?probs?|prob(s|a|ability)?|pred|prediction.score|scores?|out|output|p|z)"
+_OUTPUT_MARK = re.compile(rf"^\W*{_OUTPUT_WORD}[\W_]|[\W_]{_OUTPUT_WORD}\W*$", re.I)
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def is_named(name: str, patterns: tuple[str, ...]) -> bool:
+    return _either(patterns).fullmatch(plain(name)) is not None
+
+
+@cache
+def _either(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(patterns))
+
+
+def names_whole_numbers(name: str) -> bool:
+    """Whether a column of this name, if its numbers are whole, is a label, a prediction or an id."""
+    return bool(
+        is_named(name, (*LABEL, *PREDICTION, *CORRECT)) or ID.fullmatch(name) or COUNTER.fullmatch(name)
+    )
+
+
+def best_named(names: Sequence[str], among: Iterable[int], patterns: tuple[str, ...]) -> list[int]:
+    """Those of the columns `among` whose names fit the earliest pattern that any fits."""
+    fitting = [column for column in among if is_named(names[column], patterns)]
+    tiers = ([column for column in fitting if is_named(names[column], (pattern,))] for pattern in patterns)
+    return next(filter(None, tiers), [])
+
+
+def stated_kind(name: str) -> Kind | None:
+    """What a name says that its numbers are.
+
+    >>> stated_kind("log_probs"), stated_kind(".pred_cat"), stated_kind("scores")
+    ('logits', 'probs', None)
+    """
+    if re.search(r"logit|logprob|logodds|logsoftmax", plain(name)):
+        return "logits"
+    return "probs" if re.search(r"prob(?!le)|softmax|^\.pred_|^prediction_score_", name.lower()) else None
+
+
+def series_of(name: str) -> tuple[tuple[str, str], int] | None:
+    """What stands around the last number in a name, and that number."""
+    match = _NUMBERED.fullmatch(name)
+    return ((match[1], match[3]), int(match[2])) if match else None
+
+
+def output_mark(name: str) -> str:
+    """The part of a name such as `.pred_cat` or `cat logit` that marks it as an output."""
+    match = _OUTPUT_MARK.search(name)
+    return match[0] if match else ""
+
+
+def undecorated(headers: Sequence[str]) -> list[str]:
+    """Headers without the prefix and suffix that they share.
+
+    >>> undecorated(["p(cat)", "p(car)"])
+    ['cat', 'car']
+    """
+    prefix = _shared_start(headers)
+    suffix = _shared_start([header[len(prefix) :][::-1] for header in headers])[::-1]
+    if all(header[len(prefix) : len(header) - len(suffix)].isdigit() for header in headers):
+        prefix = prefix.rstrip("0123456789")
+        suffix = suffix.lstrip("0123456789")
+    else:
+        # Cut only at punctuation: `p_cat` and `p_car` share `p_ca`.
+        prefix = re.sub(r"[^\W_]+$", "", prefix)
+        suffix = re.sub(r"^[^\W_]+", "", suffix)
+    return [header[len(prefix) : len(header) - len(suffix)] for header in headers]
+
+
+def _shared_start(texts: Sequence[str]) -> str:
+    agreed = takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))
+    return "".join(letters[0] for letters in agreed)

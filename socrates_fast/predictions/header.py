@@ -1,0 +1,73 @@
+"""Which of a table's first rows is its header, if any is."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from socrates_fast.predictions import conventions
+
+TITLE_ROWS = 50
+# A number that is not whole, or a list that starts with one.
+_FRACTION = re.compile(r"[\[( ]*[+\-−]?(\d*[.,]\d+(e[+-]?\d+)?|\de-\d+|\d+ ?%)([ ,%\])].*)?", re.I | re.S)
+
+
+class Request(NamedTuple):
+    """What is asked of a format: the columns that flags name, labels alone, and all the rows at once."""
+
+    names: frozenset[str] = frozenset()
+    labels_only: bool = False
+    whole: bool = True
+
+
+def find_header(rows: list[list[str]], request: Request) -> tuple[int, bool]:
+    """The row at which the table starts, below any title, and whether that row is a header.
+
+    >>> find_header([["Run 3"], ["cat", "dog"], ["0.1", "0.9"]], Request())
+    (1, True)
+    >>> find_header([["Run 3"], ["0.1", "0.9"], ["0.6", "0.4"]], Request())
+    (1, False)
+    """
+    if request.labels_only and not any(cell for row in rows for cell in row[1:]):
+        return _above_labels([row[0] for row in rows], request)
+    # The first cell is blank above a pandas index.
+    widths = [1 + sum(map(bool, row[1:])) for row in rows]
+    counts = Counter(widths)
+    several = [(count, width) for width, count in counts.items() if width > 1]
+    usual = max(several)[1] if several and counts[1] < max(len(rows) - 1, 2) else 1
+    full = [number for number, width in enumerate(widths) if width >= usual]
+    data = next((number for number in full if any(map(_FRACTION.fullmatch, rows[number]))), len(rows))
+
+    # A class may be named `0.5`, so the first row with a fraction can still be the header.
+    short = [number for number in range(data) if 1 < widths[number] < usual]
+    for number in [*(number for number in full if number <= data), *short]:
+        if _names_a_role(rows[number], rows[number + 1 :], request):
+            return number, True
+    if request.names and all(map(conventions.UNNAMED.fullmatch, request.names)) and rows[full[0]][0]:
+        return full[0], False
+    if data == len(rows):
+        return full[0], True
+    above = [number for number in full if number < data]
+    if worded := [number for number in above if re.search(r"[^\W\d]", "".join(rows[number][usual > 1 :]))]:
+        return worded[-1], True
+    # Numbers name classes only if they differ: `1,0,0` is a row of probabilities.
+    if above and usual > 1 and len(set(rows[above[0]])) >= widths[above[0]]:
+        return above[0], True
+    return full[0], False
+
+
+def _names_a_role(row: list[str], below: list[list[str]], request: Request) -> bool:
+    """A cell such as `true` or `gold` that comes again in its column is a value."""
+    return any(
+        (cell in request.names or conventions.is_named(cell, conventions.ROLES))
+        and not any(other[column : column + 1] == [cell] for other in below)
+        for column, cell in enumerate(row)
+    )
+
+
+def _above_labels(texts: list[str], request: Request) -> tuple[int, bool]:
+    """Below the first row of a bare column, only "label" is a header: a class may be called "y"."""
+    for number, text in enumerate(texts):
+        usual = conventions.is_named(text, conventions.LABEL) and text not in texts[number + 1 :]
+        if text in request.names or (usual and (not number or "label" in text.lower())):
+            return number, True
+    return 0, False

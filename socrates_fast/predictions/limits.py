@@ -1,0 +1,20 @@
+"""How much is read whole. Each limit is checked from a file's size or metadata, before its data."""
+
+MAX_BYTES = 4 << 30
+MAX_TEXT_BYTES = 1 << 30
+MAX_ROWS = 50_000_000
+# DuckDB takes about 35 KB of memory for each column, however few rows there are.
+MAX_PARQUET_COLUMNS = 50_000
+_WAY_OUT = "evaluate goes past it by reading a .npy file in chunks"
+
+
+def check_size(size: int, limit: int = MAX_BYTES) -> None:
+    if size > limit:
+        raise ValueError(
+            f"it holds {size / 2**30:.1f} GiB, and the limit for this format is {limit >> 30} GiB; {_WAY_OUT}"
+        )
+
+
+def check_length(count: int, limit: int = MAX_ROWS, unit: str = "rows") -> None:
+    if count > limit:
+        raise ValueError(f"it has {count:,} {unit}, and the limit is {limit:,}; {_WAY_OUT}")
