@@ -36,6 +36,8 @@ def predict(
         raise typer.Exit(2)
     if as_json:
         rule = {"score": abstainer.selector.score, "threshold": abstainer.selector.threshold}
+        if abstainer.selector.per_class:
+            rule["per_class"] = abstainer.selector.to_dict()["per_class"]
         found = {"predictions": records, "unreadable": [str(error.path) for error in unreadable]}
         print(json.dumps({**rule, "views": abstainer.views.count, **found}, indent=2))
     elif as_csv:

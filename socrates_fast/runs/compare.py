@@ -25,7 +25,7 @@ def compare(groups: Sequence[Group], split: str = "test", bins: int | None = Non
     """Every table of the comparison. Each figure is {"mean", "std"}, or None where it does not apply."""
     runs = [run for group in groups for run in group.runs]
     for run in runs:
-        if split not in (predicted := [name for name in run.splits if name != "train"]):
+        if split not in (predicted := run.predicted_splits):
             raise ValueError(f"{run.folder} has no {split} split to compare, only {', '.join(predicted)}")
         if run.splits[split] != runs[0].splits[split]:
             raise ValueError(

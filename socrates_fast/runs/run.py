@@ -17,7 +17,7 @@ from socrates_fast import __version__
 from socrates_fast.metrics.report import FORMAT as REPORT_FORMAT
 from socrates_fast.predictions import load_predictions
 from socrates_fast.runs.checkpoint import load_checkpoint, tensor_bytes
-from socrates_fast.runs.upgrades import RUN
+from socrates_fast.runs.upgrades import FLIPPED, RUN
 from socrates_fast.selection import Selector
 from socrates_fast.storage import PARTIAL, atomic, write_json
 from socrates_fast.training.config import MAX_SIDE, Config
@@ -26,7 +26,7 @@ from socrates_fast.training.data.images import FULL_RANGES, PixelRanges
 from socrates_fast.training.data.splits import FileSplit, Split
 from socrates_fast.training.inference import predict_split
 from socrates_fast.training.models import Classifier, build_model
-from socrates_fast.training.state import Checkpoint
+from socrates_fast.training.state import Checkpoint, kept_epoch, trained_model_prefix
 from socrates_fast.training.world import World
 
 
@@ -46,7 +46,7 @@ class Run:
     @classmethod
     def of(cls, folder: Path, config: Config, data: Data) -> Self:
         splits = {name: {"rows": len(s), "checksum": s.checksum()} for name, s in data.splits.items()}
-        return cls(folder, config, data.classes, data.shape, splits)
+        return cls(folder, config, data.classes, data.shape, splits, data.pixel_ranges, data.unreadable)
 
     @classmethod
     def open(cls, folder: str | Path) -> Self:
@@ -124,6 +124,11 @@ class Run:
     def selector_path(self) -> Path:
         return self.folder / "selector.json"
 
+    @property
+    def predicted_splits(self) -> list[str]:
+        """Those that the run saves predictions for. Rows that shaped the model must not certify it."""
+        return [name for name in self.splits if name not in ("train", "tune")]
+
     def predictions_path(self, split: str) -> Path:
         return self.folder / f"{split}.npz"
 
@@ -157,6 +162,28 @@ class Run:
         with atomic(self.folder / "history.jsonl") as partial:
             partial.write_text("".join(json.dumps(line, allow_nan=False) + "\n" for line in history))
 
+    def kept_epoch(self) -> int:
+        """The epoch, counted from 1, that the trained model is from."""
+        return kept_epoch(self.config, self.history())
+
+    def flipped(self) -> list[dict[str, Any]]:
+        """For each label that `label_noise` flipped: `sample`, `row` in training, `label`, `true_label`."""
+        return FLIPPED.read_json(self.folder / "flipped.json")["samples"] if self.config.label_noise else []
+
+    def write_flipped(self, data: Data) -> None:
+        train = data.splits["train"]
+        rows = (train.labels != data.true_labels).nonzero()[:, 0]
+        samples = [
+            {
+                "sample": name,
+                "row": row,
+                "label": self.classes[train.labels[row]],
+                "true_label": self.classes[data.true_labels[row]],
+            }
+            for row, name in zip(rows.tolist(), train.take(rows).names, strict=True)
+        ]
+        write_json(self.folder / "flipped.json", {**FLIPPED.stamp, "samples": samples})
+
     def identity(self) -> dict[str, Any]:
         """What ties a checkpoint to this run."""
         return self.config.fixed() | {"training set": self.splits["train"], "shape": list(self.shape)}
@@ -180,7 +207,7 @@ class Run:
         checkpoint = self.checkpoint()
         with torch.random.fork_rng(devices=[]):
             model = build_model(self.config, self.shape, len(self.classes), fetch=False)
-        model.load_state_dict(checkpoint.part("method.model.", model.state_dict()))
+        model.load_state_dict(checkpoint.part(trained_model_prefix(self.config), model.state_dict()))
         self._check_classes(checkpoint)
         return model.eval()
 
@@ -200,7 +227,7 @@ class Run:
     def weights_checksum(self) -> str:
         """What tells the trained model from any other. A selector fitted on the run records it."""
         digest = hashlib.sha256()
-        for _, tensor in sorted(self.checkpoint().under("method.model.").items()):
+        for _, tensor in sorted(self.checkpoint().under(trained_model_prefix(self.config)).items()):
             digest.update(tensor_bytes(tensor))
         return digest.hexdigest()[:16]
 
@@ -211,6 +238,11 @@ class Run:
         if not fits or selector.idk != self.idk or selector.kind != "logits":
             raise ValueError(
                 f"{path} was not fitted on the logits of {self.folder}: its classes, idk or kind differ"
+            )
+        if selector.weights is not None and selector.weights != self.weights_checksum():
+            raise ValueError(
+                f"{path} was fitted on another model than that of {self.folder}, and certifies nothing "
+                f"about this one; fit one with socrates-fast threshold {self.folder}"
             )
 
     def split(self, name: str) -> Split:

@@ -1,9 +1,19 @@
-"""The two formats of a run folder, and the steps up from their older versions."""
+"""The formats of a run folder, and the steps up from their older versions."""
 
 from socrates_fast.storage import Content, Format
 
 # What version 1 did, in the terms of the settings that it lacks.
-_SETTINGS_OF_1 = {"split_by": "position"}
+_SETTINGS_OF_1 = {
+    "split_by": "position",
+    "label_noise": 0.0,
+    "balance": False,
+    "weights": None,
+    "optimizer": "sgd",
+    "average": False,
+    "keep": "last",
+    "tune_fraction": 0.1,
+    "tensorboard": False,
+}
 
 
 def _run_1_to_2(run: Content) -> Content:
@@ -17,12 +27,16 @@ def _checkpoint_1_to_2(checkpoint: Content) -> Content:
         part, _, weight = name.partition(".")
         return f"optimizer.{weight}.momentum_buffer" if part == "momentum" else name
 
+    tensors = {renamed(name): tensor for name, tensor in checkpoint["tensors"].items()}
+    if "method.criterion.targets" in tensors:
+        tensors["method.lowest_targets"] = tensors["method.criterion.targets"].clone()
     record = checkpoint["record"]
     return checkpoint | {
-        "tensors": {renamed(name): tensor for name, tensor in checkpoint["tensors"].items()},
+        "tensors": tensors,
         "record": record | {"run": record["run"] | _SETTINGS_OF_1},
     }
 
 
 RUN = Format("socrates-fast run", (_run_1_to_2,))
 CHECKPOINT = Format("socrates-fast checkpoint", (_checkpoint_1_to_2,))
+FLIPPED = Format("socrates-fast flipped labels")

@@ -2,15 +2,17 @@
 
 import difflib
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from socrates_fast.training.config import Config
+
+_TIMM = "timm:"
 
 
 class Backbone(NamedTuple):
@@ -18,20 +20,38 @@ class Backbone(NamedTuple):
     head: nn.Linear
     normalization: tuple[Sequence[float], Sequence[float]]
     """The mean and deviation that its published weights expect."""
+    head_path: str
+    removed: set[str]
+    """The library's names for the tensors that the body no longer has."""
+
+    def renamed(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A state dict of the whole model, in the names that a `Classifier` gives its parts."""
+        body = {f"body.{name}": tensor for name, tensor in state.items() if name not in self.removed}
+        paths = {f"head.{part}": f"{self.head_path}.{part}" for part in ("weight", "bias")}
+        return body | {name: state[path] for name, path in paths.items() if path in state}
 
 
 def own_size(model: str) -> int | None:
-    """The side of the images that a model's published weights need, or None if any will do."""
+    """The side of the images that a model's published weights are for, or None to leave it to the data."""
+    if model.startswith(_TIMM):
+        return _timm_weights(model)[1].input_size[-1]
     name, weights = _torchvision_weights(model)
     return weights.meta["min_size"][0] if name.startswith("vit_") else None
 
 
-def load(config: Config, size: tuple[int, int], fetch: bool) -> Backbone:
+def load(config: Config, size: tuple[int, int], *, fetch: bool) -> Backbone:
     """With `fetch=False`, a pretrained model has the shape of its published weights, but not their values."""
+    return (
+        _from_timm(config, size, fetch)
+        if config.model.startswith(_TIMM)
+        else _from_torchvision(config, fetch)
+    )
+
+
+def _from_torchvision(config: Config, fetch: bool) -> Backbone:
     from torchvision import models
 
     name, weights = _torchvision_weights(config.model)
-    fetch = fetch and config.pretrained
     if fetch and not config.download:
         cached = Path(torch.hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2])
         if not cached.exists():
@@ -42,11 +62,9 @@ def load(config: Config, size: tuple[int, int], fetch: bool) -> Backbone:
         options = {"transform_input": config.pretrained, "init_weights": not config.pretrained}
     if config.pretrained and (side := own_size(config.model)):
         options = {"image_size": side}
-    try:
-        with redirect_stdout(sys.stderr):
-            net = models.get_model(name, weights=weights if fetch else None, **options)
-    except (OSError, RuntimeError) as error:
-        raise OSError(f"cannot download the pretrained weights of {name}: {error}") from error
+    with _fetching(name):
+        net = models.get_model(name, weights=weights if fetch else None, **options)
+    whole = set(net.state_dict())
     for part in auxiliary:
         net.aux_logits = False
         setattr(net, part, None)
@@ -56,7 +74,7 @@ def load(config: Config, size: tuple[int, int], fetch: bool) -> Backbone:
     path, head = [(path, part) for path, part in net.named_modules() if isinstance(part, nn.Linear)][-1]
     net.set_submodule(path, nn.Identity())
     preparation = weights.transforms()
-    return Backbone(net, head, (preparation.mean, preparation.std))
+    return Backbone(net, head, (preparation.mean, preparation.std), path, whole - set(net.state_dict()))
 
 
 def _torchvision_weights(model: str) -> tuple[str, Any]:
@@ -68,6 +86,62 @@ def _torchvision_weights(model: str) -> tuple[str, Any]:
     if name not in names:
         raise _unknown(name, ["small-cnn", *names])
     return name, models.get_model_weights(name).DEFAULT
+
+
+def _from_timm(config: Config, size: tuple[int, int], fetch: bool) -> Backbone:
+    name, weights = _timm_weights(config.model)
+    import timm
+
+    if fetch and not weights.has_weights:
+        raise ValueError(f"timm has no pretrained weights for {name}; drop --pretrained, or give --weights")
+    options: dict[str, Any] = {"img_size": size} if weights.fixed_input_size else {}
+    if fetch and not config.download:
+        from huggingface_hub import try_to_load_from_cache
+
+        file = weights.hf_hub_filename or "model.safetensors"
+        cached = try_to_load_from_cache(weights.hf_hub_id, file) if weights.hf_hub_id else None
+        if not isinstance(cached, str):
+            raise _not_downloaded(name)
+        options["pretrained_cfg_overlay"] = {"file": cached, "custom_load": False}
+    try:
+        with _fetching(name):
+            net: Any = timm.create_model(name, pretrained=fetch, **options)
+    except AssertionError as error:
+        raise ValueError(
+            f"{name} cannot take {size[0]}×{size[1]} images; try another --image-size"
+        ) from error
+    whole = set(net.state_dict())
+    head = net.get_classifier()
+    path = next((path for path, part in net.named_modules() if part is head), "")
+    net.reset_classifier(0)
+    if not isinstance(head, nn.Linear):
+        head = nn.Linear(net.head_hidden_size, 1)
+    return Backbone(net, head, (weights.mean, weights.std), path, whole - set(net.state_dict()))
+
+
+def _timm_weights(model: str) -> tuple[str, Any]:
+    """timm's name for a model, and the description of its weights, from the registry that timm ships."""
+    try:
+        import timm
+    except ImportError:
+        raise ValueError(f"--model {model} needs one more package: pip install timm") from None
+    name = model.removeprefix(_TIMM).removeprefix("timm/")
+    if not timm.is_model(name):
+        raise _unknown(model, [_TIMM + known for known in timm.list_models()])
+    try:
+        return name, timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError:
+        tagged = timm.list_pretrained(name.partition(".")[0] + ".*")
+        raise _unknown(model, [_TIMM + known for known in tagged]) from None
+
+
+@contextmanager
+def _fetching(name: str) -> Iterator[None]:
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (OSError, RuntimeError) as error:
+        raise OSError(f"cannot download the pretrained weights of {name}: {error}") from error
 
 
 def _unknown(name: str, names: list[str]) -> ValueError:

@@ -19,13 +19,15 @@ Recipe = Literal["default", "socrates-paper", "gap-vgg16", "gap-efficientnet"]
 NAMED_DATA = ("digits", "cifar10", "cifar100", "svhn", "food101", "fashion-mnist")
 MAX_SIDE = 2048
 # The settings that matter only where another setting has one of some values.
-_ONLY_WITH = {
+ONLY_WITH = {
     **{
         name: ("loss", [loss for loss, other in METHODS.items() if name in other.settings])
         for method in METHODS.values()
         for name in method.settings
     },
     **dict.fromkeys(["lr_decay", "lr_step"], ("schedule", ["step"])),
+    **dict.fromkeys(["momentum", "nesterov"], ("optimizer", ["sgd"])),
+    "tune_fraction": ("keep", ["best"]),
 }
 
 
@@ -65,8 +67,10 @@ class Config:
     rotate: float = _setting(0.0, "Data", "Largest random rotation in degrees.", 0, 180)
     shear: float = _setting(0.0, "Data", "Largest random shear in degrees.", 0, 60)
 
-    model: str = _setting("small-cnn", "Method", "small-cnn, vgg16, resnet34 or a torchvision name.")
-    pretrained: bool = _setting(False, "Method", "Start from torchvision's ImageNet weights.")
+    model: str = _setting(
+        "small-cnn", "Method", "small-cnn, wide-cnn, vgg16, a torchvision name or timm:NAME."
+    )
+    pretrained: bool = _setting(False, "Method", "Start from the model's published weights.")
     loss: Loss = _setting("socrates", "Method", "The training method.")
     variant: Literal["paper", "authors"] = _setting(
         "paper", "Method", "Socrates as in the paper, or as in its authors' code."
@@ -84,10 +88,10 @@ class Config:
 
     epochs: int = _setting(30, "Optimiser", "Passes over the training set.", 1, free=True)
     batch_size: int = _setting(128, "Optimiser", "Images in a step, over all processes.", 2)
-    lr: float = _setting(0.1, "Optimiser", "Initial learning rate of SGD.", 0, 1e30)
+    lr: float = _setting(0.1, "Optimiser", "Initial learning rate.", 0, 1e30)
     momentum: float = _setting(0.9, "Optimiser", "Momentum of SGD.", 0, 1)
     nesterov: bool = _setting(False, "Optimiser", "Use Nesterov momentum.")
-    weight_decay: float = _setting(5e-4, "Optimiser", "L2 penalty on every parameter.")
+    weight_decay: float = _setting(5e-4, "Optimiser", "On every parameter: L2 for SGD, decoupled for AdamW.")
     schedule: Literal["cosine", "step"] = _setting("cosine", "Optimiser", "How the learning rate falls.")
     lr_decay: float = _setting(0.5, "Optimiser", "Factor of the step schedule.", 0, 1)
     lr_step: int = _setting(25, "Optimiser", "Epochs between the steps of that schedule.", 1)
@@ -107,6 +111,16 @@ class Config:
     split_by: Literal["name", "position"] = _setting(
         "name", "Data", "Hold out image files by a hash of their name, or by their place in the folder."
     )
+    label_noise: float = _setting(0.0, "Data", "Flip this share of the training labels, by the seed.", 0, 1)
+    balance: bool = _setting(False, "Method", "Weigh each class by the inverse of its frequency.")
+    weights: str | None = _setting(None, "Method", "Start from this run, or this file of weights.")
+    optimizer: Literal["sgd", "adamw"] = _setting("sgd", "Optimiser", "adamw has its own default --lr.")
+    average: bool = _setting(False, "Optimiser", "End with a moving average of the weights.")
+    keep: Literal["last", "best"] = _setting("last", "Run", "The epoch whose model the run ends with.")
+    tune_fraction: float = _setting(
+        0.1, "Run", "Share of the training set held out to choose the best epoch.", 0.001, 0.9
+    )
+    tensorboard: bool = _setting(False, "Run", "Write the curves for TensorBoard too.", free=True)
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -117,8 +131,8 @@ class Config:
             if type(value) in (int, float) and not (low <= value <= high and value < math.inf):
                 wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise ValueError(f"{flag(setting.name)} is {value}, and must be {wanted}")
-        if self.normalize == "weights" and not self.pretrained:
-            raise ValueError("--normalize weights needs --pretrained")
+        if self.normalize == "weights" and not (self.pretrained or self.weights):
+            raise ValueError("--normalize weights needs --pretrained or --weights")
         if self.nesterov and not self.momentum:
             raise ValueError("--nesterov needs a --momentum above 0")
         if self.warmup_epochs and not self.method.has_warmup:
@@ -144,10 +158,10 @@ class Config:
         return self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2
 
     def reads(self, name: str) -> bool:
-        """Whether a setting has any effect with this loss and schedule."""
-        if name not in _ONLY_WITH:
+        """Whether a setting has any effect beside the others."""
+        if name not in ONLY_WITH:
             return True
-        other, values = _ONLY_WITH[name]
+        other, values = ONLY_WITH[name]
         return getattr(self, other) in values
 
     def fixed(self) -> dict[str, Any]:

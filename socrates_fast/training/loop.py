@@ -1,10 +1,11 @@
 """A run from start to finish."""
 
+import copy
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,30 +16,49 @@ from socrates_fast.predictions import save_predictions
 from socrates_fast.runs.checkpoint import save_checkpoint
 from socrates_fast.runs.folder import check_unused, fresh_folder, locked
 from socrates_fast.runs.run import Run
+from socrates_fast.runs.start import configure_new, starting_weights
 from socrates_fast.storage import write_json
+from socrates_fast.training.board import require_tensorboard
 from socrates_fast.training.config import Config
 from socrates_fast.training.data import Data, load_data
-from socrates_fast.training.data.images import PixelRanges, UnreadableImage
-from socrates_fast.training.data.survey import Extent, pixel_ranges, refuse_unreadable, survey
-from socrates_fast.training.models import build_model, with_own_size
+from socrates_fast.training.data.survey import check_new, unreadable_held_out
+from socrates_fast.training.models import Classifier, build_model
 from socrates_fast.training.progress import Progress, preparing
-from socrates_fast.training.recipes import configure, reconfigure
+from socrates_fast.training.recipes import reconfigure
+from socrates_fast.training.state import kept_epoch
 from socrates_fast.training.trainer import Diverged, Trainer
 from socrates_fast.training.world import World, join
 
 
+class Epoch(NamedTuple):
+    """What `on_epoch` is given. The models are the live ones, on the training device."""
+
+    figures: dict[str, Any]
+    """The epoch's line of history.jsonl."""
+    run: Run
+    model: Classifier
+    average: Classifier | None
+
+
 def train(
-    out: str | Path | None = None, *, resume: bool = False, **settings: Any
+    out: str | Path | None = None,
+    *,
+    resume: bool = False,
+    on_epoch: Callable[[Epoch], object] | None = None,
+    **settings: Any,
 ) -> tuple[Run, Report] | None:
     """Train into the folder `out`, or a fresh one under runs/. `settings` are those of `Config`.
 
+    `on_epoch` is called in the first process after each epoch, just before that epoch is saved.
     Returns the run and its report on the test set, or None in the other processes of a distributed run.
     """
     folder = None if out is None else Path(out)
     if resume and folder is None:
         raise ValueError("--resume needs --out, the folder of the run")
     earlier = Run.open(folder) if folder and resume and (folder / "config.json").exists() else None
-    config = reconfigure(earlier.config, **settings) if earlier else with_own_size(configure(**settings))
+    config = reconfigure(earlier.config, **settings) if earlier else configure_new(settings)
+    if config.tensorboard:
+        require_tensorboard()
 
     with ExitStack() as lock:
         with join(config.device) as world:
@@ -51,36 +71,41 @@ def train(
             # A run that stopped before its first checkpoint starts afresh.
             begun = earlier if earlier and earlier.has_trained else None
             backend = backends.resolve(config.backend, torch.empty(0, device=world.device))
-            data = world.in_turn(
-                lambda: load_data(config, begun.classes, begun.shape[1:]) if begun else load_data(config)
-            )
+            data = _load(config, begun, world)
             with preparing(world):
-                ranges, unreadable = world.from_first(lambda: _check_images(data, begun))
-                data = data.read_with(ranges, unreadable)
                 trainer = _build_trainer(config, data, world, fetch=not begun)
             run = Run.of(folder or world.from_first(lambda: fresh_folder(config)), config, data)
-            run = replace(run, pixel_ranges=ranges, unreadable=unreadable)
             history = _restore(trainer, begun, run) if begun else []
             if not earlier:
                 world.from_first(lambda: _take(run.folder, lock))
-            world.from_first(lambda: _begin(run, history, backend, world))
+            world.from_first(lambda: _begin(run, data, history, backend, world))
 
             with Progress(
-                config, data, run.folder, trainer.steps_per_epoch, len(history), backend, world
+                config, data, run.folder, trainer.steps_per_epoch, history, backend, world
             ) as progress:
-                _run_epochs(trainer, run, data, history, progress)
+                _run_epochs(trainer, run, data, history, progress, on_epoch)
+                if config.keep == "best":
+                    progress.kept(history[kept_epoch(config, history) - 1])
             logits = {
-                name: trainer.predict(split).cpu() for name, split in data.splits.items() if name != "train"
+                name: trainer.predict(data.splits[name], trainer.best).cpu() for name in run.predicted_splits
             }
         return (run, _finish(run, data, logits, history)) if world.rank == 0 else None
 
 
-def _run_epochs(trainer: Trainer, run: Run, data: Data, history: list[dict], progress: Progress) -> None:
+def _run_epochs(
+    trainer: Trainer,
+    run: Run,
+    data: Data,
+    history: list[dict],
+    progress: Progress,
+    on_epoch: Callable[[Epoch], object] | None,
+) -> None:
     config = run.config
     world = trainer.world
     # With no validation set the curves show the test set. Nothing is chosen by either.
     watched = "val" if "val" in data.splits else "test"
     held_out = data.splits[watched].settle(world.device)
+    tune = data.splits["tune"].settle(world.device) if "tune" in data.splits else None
     for epoch in range(len(history), config.epochs):
         line: dict[str, Any] = {
             "epoch": epoch + 1,
@@ -91,30 +116,40 @@ def _run_epochs(trainer: Trainer, run: Run, data: Data, history: list[dict], pro
         try:
             line["train"] = trainer.train_epoch(epoch, progress.step)
             line[watched] = trainer.validate(held_out)
+            if tune is not None:
+                line["tune"] = {"accuracy": trainer.accuracy(tune)}
         except Diverged as error:
             raise Diverged(f"training diverged in epoch {epoch + 1}: {error}. Try a lower --lr") from None
         history.append(line)
+        if kept_epoch(config, history) == epoch + 1:
+            trainer.keep_latest()
+        if on_epoch is not None and world.rank == 0:
+            average = trainer.latest if config.average else None
+            on_epoch(Epoch(copy.deepcopy(line), run, trainer.model, average))
         world.from_first(lambda: _record(trainer, run, history))
         progress.epoch(line, watched)
 
 
-def _check_images(data: Data, begun: Run | None) -> tuple[PixelRanges, frozenset[str]]:
-    """Read the files now, so that none fails after the training. Gives the ranges, and what to leave out."""
-    found = survey(data.files(*(name for name in data.splits if name != "train" or begun is None)))
-    errors = {str(path): error for path, error in found.items() if isinstance(error, UnreadableImage)}
+def _load(config: Config, begun: Run | None, world: World) -> Data:
+    """The data, with every file tried, so that none fails after the training."""
     if begun is None:
-        refuse_unreadable(list(errors.values()))
-        return pixel_ranges(cast(Extent, found[path]) for path in data.files("train")), frozenset()
-    # Removing such a file could move others between the splits, and the training so far would be lost.
-    for error in errors.values():
-        warnings.warn(f"{error}. It is left out", stacklevel=2)
-    return begun.pixel_ranges, frozenset(errors)
+        data = world.in_turn(lambda: load_data(config))
+        with preparing(world):
+            return data.read_with(world.from_first(lambda: check_new(data)))
+    data = world.in_turn(lambda: load_data(config, begun.classes, begun.shape[1:]))
+    with preparing(world):
+        return data.read_with(begun.pixel_ranges, world.from_first(lambda: unreadable_held_out(data)))
 
 
 def _build_trainer(config: Config, data: Data, world: World, *, fetch: bool = True) -> Trainer:
     torch.manual_seed(config.seed)
     torch.backends.cudnn.benchmark = True
-    model = world.in_turn(lambda: build_model(config, data.shape, len(data.classes), fetch=fetch))
+    start = starting_weights(Path(config.weights)) if config.weights and fetch else None
+    model = world.in_turn(
+        lambda: build_model(
+            config, data.shape, len(data.classes), fetch=fetch, start=start, names=data.classes
+        )
+    )
     model.fit_normalization(config.normalize, data.splits["train"])
     return Trainer(config, model, data.splits["train"], world)
 
@@ -143,13 +178,15 @@ def _take(folder: Path, lock: ExitStack) -> None:
     check_unused(folder)
 
 
-def _begin(run: Run, history: list[dict], backend: str, world: World) -> None:
+def _begin(run: Run, data: Data, history: list[dict], backend: str, world: World) -> None:
     if len(history) < run.config.epochs:
         # What an earlier, shorter run predicted is no longer what the checkpoint predicts.
         for stale in (run.report_path, *map(run.predictions_path, run.splits)):
             stale.unlink(missing_ok=True)
     run.save(backend, world.device, world.size)
     run.write_history(history)
+    if run.config.label_noise:
+        run.write_flipped(data)
 
 
 def _record(trainer: Trainer, run: Run, history: list[dict]) -> None:

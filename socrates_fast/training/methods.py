@@ -14,25 +14,41 @@ from socrates_fast.training.models import Classifier
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def build_criterion(config: Config, samples: int) -> Any:
+def build_criterion(config: Config, samples: int, class_weights: Tensor | None = None) -> Any:
     method = config.method
     options = method.constants | {key: getattr(config, name) for key, name in method.options.items()}
     if method.running_targets:
         options["num_samples"] = samples
     if method.has_warmup and not method.contrast:
         options["warmup_epochs"] = config.warmup_epochs
-    return getattr(losses, method.criterion)(**options, backend=config.backend)
+    return getattr(losses, method.criterion)(**options, weight=class_weights, backend=config.backend)
+
+
+def balancing_weights(labels: Tensor, classes: int) -> Tensor:
+    """The weight of each class with which all count alike."""
+    return len(labels) / (classes * labels.bincount(minlength=classes).clamp(min=1))
 
 
 class Method(nn.Module):
     """From a batch of training images to its loss."""
 
-    def __init__(self, config: Config, model: Classifier, samples: int, full_batch: int) -> None:
+    lowest_targets: Tensor | None
+
+    def __init__(
+        self,
+        config: Config,
+        model: Classifier,
+        samples: int,
+        full_batch: int,
+        class_weights: Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.config = config
         self.model = model
         self.full_batch = full_batch
-        self.criterion = build_criterion(config, samples)
+        self.criterion = build_criterion(config, samples, class_weights)
+        # A network that comes to memorise a wrong label raises its target again.
+        self.register_buffer("lowest_targets", torch.ones(samples) if config.method.running_targets else None)
         self.contrast = None
         if config.method.contrast:
             self.contrast = Contrast(
@@ -46,6 +62,11 @@ class Method(nn.Module):
         self.warming_up = epoch < self.config.warmup_epochs
         if self.contrast is not None and epoch == self.config.warmup_epochs:
             self.contrast.encoder.load_state_dict(self.model.state_dict())
+
+    def end_epoch(self) -> None:
+        self.criterion.sync()
+        if self.lowest_targets is not None:
+            self.lowest_targets.clamp_(max=self.criterion.targets)
 
     def forward(self, images: Tensor, labels: Tensor, index: Tensor, meter: Meter | None = None) -> Tensor:
         # An epoch's one short batch is not worth a second compilation.

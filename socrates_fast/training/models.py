@@ -1,6 +1,8 @@
 """The networks. Each is normalisation, a body that gives features, and a linear head."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,7 @@ from socrates_fast.losses import add_idk_output
 from socrates_fast.training import backbones
 from socrates_fast.training.config import Config
 from socrates_fast.training.data.splits import Split
+from socrates_fast.training.weights import Weights, load_weights
 
 _VGG16_BLOCKS = [(64, 2, 0.3), (128, 2, 0.4), (256, 3, 0.4), (512, 3, 0.4), (512, 3, 0.4)]
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -59,24 +62,29 @@ def with_own_size(config: Config) -> Config:
 
 
 def build_model(
-    config: Config, shape: tuple[int, int, int], classes: int, *, fetch: bool = True
+    config: Config,
+    shape: tuple[int, int, int],
+    classes: int,
+    *,
+    fetch: bool = True,
+    start: Weights | None = None,
+    names: Sequence[str] = (),
 ) -> Classifier:
-    """The model that `config` names. With `fetch=False` no pretrained weights are loaded into it."""
+    """The model that `config` names. With `fetch=False` no pretrained weights are loaded into it.
+
+    The weights of a `start` take the place of those. Its head is matched to the classes by their `names`.
+    """
     if config.model in _OWN:
-        if config.pretrained:
+        if config.pretrained and not config.weights:
             raise ValueError(f"{config.model} has no pretrained weights; try resnet34 or torchvision:vgg16")
         model = _OWN[config.model](shape[0], classes + config.idk)
     else:
-        body, head, normalization = backbones.load(config, shape[1:], fetch)
-        if config.model == "resnet34" and not config.pretrained and max(shape[1:]) <= 64:
-            body.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
-            body.maxpool = nn.Identity()
-        if not config.pretrained or head.out_features != classes:
-            head = nn.Linear(head.in_features, classes + config.idk)
-        elif config.idk:
-            head = add_idk_output(head)
-        model = Classifier(body, head, 3)
-        model.set_normalization(*torch.tensor(normalization))
+        backbone = backbones.load(config, shape[1:], fetch=fetch and config.pretrained and start is None)
+        model = _with_head(backbone, config, shape, classes)
+        if start is not None and not start.of_classifier:
+            start = start._replace(tensors=backbone.renamed(start.tensors))
+    if start is not None:
+        load_weights(model, start, names)
     try:
         with torch.no_grad():
             model.eval()(torch.zeros(1, *shape))
@@ -87,10 +95,27 @@ def build_model(
     return model.train()
 
 
-def _small_cnn(channels: int, outputs: int) -> Classifier:
+def _with_head(
+    backbone: backbones.Backbone, config: Config, shape: tuple[int, int, int], classes: int
+) -> Classifier:
+    body = backbone.body
+    head = backbone.head
+    if config.model == "resnet34" and not config.pretrained and max(shape[1:]) <= 64:
+        body.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        body.maxpool = nn.Identity()
+    if not config.pretrained or head.out_features != classes:
+        head = nn.Linear(head.in_features, classes + config.idk)
+    elif config.idk:
+        head = add_idk_output(head)
+    model = Classifier(body, head, 3)
+    model.set_normalization(*torch.tensor(backbone.normalization))
+    return model
+
+
+def _small_cnn(channels: int, outputs: int, first: int = 16) -> Classifier:
     layers: list[nn.Module] = []
     previous = channels
-    for width, pool in [(16, True), (32, True), (64, False), (64, False)]:
+    for width, pool in [(first, True), (2 * first, True), (4 * first, False), (4 * first, False)]:
         layers.append(nn.Conv2d(previous, width, 3, padding=1, bias=False))
         # Pooling first leaves the other two a quarter of the work.
         layers += [nn.MaxPool2d(2, ceil_mode=True)] * pool + [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
@@ -122,4 +147,8 @@ def _vgg16(channels: int, outputs: int) -> Classifier:
     return model
 
 
-_OWN = {"small-cnn": _small_cnn, "vgg16": _vgg16}
+_OWN: dict[str, Callable[[int, int], Classifier]] = {
+    "small-cnn": _small_cnn,
+    "wide-cnn": partial(_small_cnn, first=32),
+    "vgg16": _vgg16,
+}

@@ -9,6 +9,14 @@ from socrates_fast.training.config import Config
 
 def build_optimizer(config: Config, model: nn.Module, device: torch.device) -> Optimizer:
     fused = device.type in ("cpu", "cuda")
+    if config.optimizer == "adamw":
+        return torch.optim.AdamW(
+            model.parameters(),
+            config.lr,
+            weight_decay=config.weight_decay,
+            fused=fused,
+            capturable=config.cuda_graph,
+        )
     optimizer = torch.optim.SGD(
         model.parameters(),
         config.lr,

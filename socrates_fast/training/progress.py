@@ -1,4 +1,4 @@
-"""What a run shows on stderr: a line for each epoch and, on a terminal, a bar."""
+"""What a run shows: a line for each epoch on stderr, a bar on a terminal, and curves in TensorBoard."""
 
 import time
 from pathlib import Path
@@ -8,6 +8,7 @@ import rich.progress
 from rich.console import Console
 from rich.status import Status
 
+from socrates_fast.training.board import Board
 from socrates_fast.training.config import Config
 from socrates_fast.training.data import Data
 from socrates_fast.training.world import World
@@ -31,11 +32,15 @@ class Progress:
         data: Data,
         folder: Path,
         steps_per_epoch: int,
-        epochs_done: int,
+        history: list[dict[str, Any]],
         backend: str,
         world: World,
     ) -> None:
+        epochs_done = len(history)
         self.epochs = config.epochs
+        self.board = (
+            Board(folder / "tensorboard", history) if config.tensorboard and world.rank == 0 else None
+        )
         self.console = _console(world)
         self.bar = rich.progress.Progress(
             console=self.console, transient=True, disable=not self.console.is_terminal
@@ -63,6 +68,8 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         if not self.bar.disable:
             self.bar.stop()
+        if self.board is not None:
+            self.board.close()
 
     def step(self) -> None:
         self.bar.advance(self.task)
@@ -76,6 +83,13 @@ class Progress:
             f"epoch {line['epoch']:>{len(str(self.epochs))}}/{self.epochs}  "
             f"loss {train['loss']:.4f}  accuracy {train['accuracy']:7.2%}  "
             f"{watched} {held_out['accuracy']:7.2%}  ECE {held_out['ece']:.4f}  {self.started - began:.2f} s"
+        )
+        if self.board is not None:
+            self.board.add(line)
+
+    def kept(self, line: dict[str, Any]) -> None:
+        self._say(
+            f"kept epoch {line['epoch']}, with accuracy {line['tune']['accuracy']:.2%} on the tune rows"
         )
 
     def _say(self, text: str) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from socrates_fast.training.config import NAMED_DATA, Config, flag
+from socrates_fast.training.config import NAMED_DATA, ONLY_WITH, Config, flag
 
 _MANY_CLASSES = {"flip": True, "queue_size": 3000, "contrast_temperature": 0.1}
 _BY_DATA: dict[str, dict[str, Any]] = {
@@ -82,19 +82,32 @@ def configure(**given: Any) -> Config:
     settings = _BY_DATA.get(data, {}) | RECIPES[name]
     if (name, data) == ("socrates-paper", "svhn"):
         settings |= {"flip": False, "rotate": 15.0}
-    if given.get("pretrained"):
+    fine_tunes = given.get("pretrained") or given.get("weights")
+    if fine_tunes:
         settings = {"normalize": "weights", "lr": 0.01} | settings
+    if given.get("optimizer") == "adamw":
+        # A recipe's rate and decay are meant for SGD.
+        fine_tunes = fine_tunes or given.get("pretrained", settings.get("pretrained"))
+        settings |= {"lr": 3e-4 if fine_tunes else 1e-3, "weight_decay": 0.01}
     if "lr_decay" in given or "lr_step" in given:
         settings["schedule"] = "step"
     settings["data_dir"] = str(Path(Config.data_dir).absolute())
     config = Config(**settings | given)
     if "warmup_epochs" not in given and (divisor := config.method.warmup_divisor):
         config = replace(config, warmup_epochs=config.epochs // divisor)
-    if unread := [flag(name) for name in given if not config.reads(name)]:
-        warnings.warn(
-            f"{config.loss} on a {config.schedule} schedule does not use {', '.join(unread)}", stacklevel=2
-        )
+    _warn_of_unread(config, [name for name in given if not config.reads(name)])
     return config
+
+
+def _warn_of_unread(config: Config, names: list[str]) -> None:
+    of_method = [name for name in names if ONLY_WITH[name][0] in ("loss", "schedule")]
+    if of_method:
+        flags = ", ".join(map(flag, of_method))
+        warnings.warn(f"{config.loss} on a {config.schedule} schedule does not use {flags}", stacklevel=3)
+    for name in names:
+        if name not in of_method:
+            other, values = ONLY_WITH[name]
+            warnings.warn(f"{flag(name)} is used only with {flag(other)} {values[0]}", stacklevel=3)
 
 
 def reconfigure(stored: Config, **given: Any) -> Config:
@@ -132,10 +145,11 @@ def _tidied(given: dict[str, Any]) -> dict[str, Any]:
         given["data"] = name if named else full(typed)
     if "model" in given:
         # `VGG-16` must be the papers' network, as `vgg16` is, and not torchvision's.
-        own = {_letters(name): name for name in ("small-cnn", "vgg16", "resnet34")}
+        own = {_letters(name): name for name in ("small-cnn", "wide-cnn", "vgg16", "resnet34")}
         given["model"] = own.get(_letters(given["model"]), given["model"])
-    if "data_dir" in given:
-        given["data_dir"] = full(given["data_dir"])
+    for setting in ("data_dir", "weights"):
+        if given.get(setting):
+            given[setting] = full(given[setting])
     if "extra_test" in given:
         given["extra_test"] = tuple(map(full, given["extra_test"]))
     return given

@@ -4,6 +4,22 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from socrates_fast.training.config import Config
+
+
+def trained_model_prefix(config: Config) -> str:
+    """Where a checkpoint has the model that its run ends with."""
+    if config.keep == "best":
+        return "best."
+    return "average." if config.average else "method.model."
+
+
+def kept_epoch(config: Config, history: list[dict[str, Any]]) -> int:
+    """The epoch of that model, counted from 1. Of equals it is the latest."""
+    # A warm-up leaves the idk output untrained, so none of its epochs may be the best.
+    eligible = history[config.warmup_epochs :] if config.keep == "best" else []
+    return max(((line["tune"]["accuracy"], line["epoch"]) for line in eligible), default=(0, len(history)))[1]
+
 
 class Checkpoint(NamedTuple):
     tensors: dict[str, Tensor]

@@ -1,26 +1,29 @@
 """The state of a run on its device, and the steps that move it."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from socrates_fast.metrics import Meter
 from socrates_fast.training.augment import Augmenter
+from socrates_fast.training.average import Average
 from socrates_fast.training.config import Config
 from socrates_fast.training.data.splits import Split
 from socrates_fast.training.graph import Replayed
 from socrates_fast.training.inference import predict_split
-from socrates_fast.training.methods import Method
+from socrates_fast.training.methods import Method, balancing_weights
 from socrates_fast.training.models import Classifier
 from socrates_fast.training.optimizers import build_optimizer, load_optimizer_state, optimizer_state
 from socrates_fast.training.state import Checkpoint
 from socrates_fast.training.world import World
 
 Figures = dict[str, float | None]
+_BATCH_NORM_IMAGES = 2048
 
 
 class Diverged(ValueError):
@@ -44,8 +47,14 @@ class Trainer:
 
         if config.channels_last:
             model.to(memory_format=torch.channels_last)
-        self.method = Method(config, model, len(train), full_batch).to(device)
+        self.classes = model.head.out_features - config.idk
+        self.class_weights = (
+            balancing_weights(train.labels, self.classes).to(device) if config.balance else None
+        )
+        self.method = Method(config, model, len(train), full_batch, self.class_weights).to(device)
         self.forward = world.parallel(self.method)
+        self.average = Average(model) if config.average else None
+        self.best = copy.deepcopy(model).requires_grad_(False) if config.keep == "best" else None
         self.optimizer = build_optimizer(config, model, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
         self.meter = Meter(idk=config.idk, bins=config.bins, backend=config.backend)
@@ -55,7 +64,12 @@ class Trainer:
     def step(self, pixels: Tensor, index: Tensor) -> None:
         """Train on one batch. Nothing here waits for the device."""
         images = self.augment(self.train.images(pixels), index)
-        loss = self.forward(images, self.labels.index_select(0, index), index, self.meter)
+        labels = self.labels.index_select(0, index)
+        loss = self.forward(images, labels, index, self.meter)
+        if self.class_weights is not None and self.world.size > 1:
+            # Each rank has divided by its own rows' weight, where one process would divide by the batch's.
+            weight = self.class_weights[labels].sum()
+            loss = loss * (weight * self.world.size / self.world.sum(weight.clone()))
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
@@ -82,12 +96,19 @@ class Trainer:
 
     def train_epoch(self, epoch: int, on_step: Callable[[], None] = lambda: None) -> Figures:
         step = self.replayed or self.step
-        for pixels, index in self.train.batches(
-            self.start_epoch(epoch), self.world.device, self.config.workers
-        ):
+        batches = self.start_epoch(epoch)
+        loaded = self.train.batches(batches, self.world.device, self.config.workers)
+        for number, (pixels, index) in enumerate(loaded, epoch * self.steps_per_epoch):
             step(pixels, index)
+            if self.average is not None:
+                self.average.follow(number)
             on_step()
-        self.method.criterion.sync()
+        if self.average is not None:
+            sample = batches[: max(8, _BATCH_NORM_IMAGES // self.config.batch_size)]
+            loaded = self.train.batches(sample, self.world.device, self.config.workers)
+            self.average.measure_batch_norm(self.train.images(pixels) for pixels, _ in loaded)
+            self.world.share_buffers(self.average.model)
+        self.method.end_epoch()
         self.world.share_buffers(self.model)
         self.meter.sync()
         loss = self.world.sum(self.loss_sum).item() / len(self.train)
@@ -95,13 +116,32 @@ class Trainer:
             raise Diverged(f"the training loss is {loss}")
         return _figures(loss, self.meter)
 
-    def predict(self, split: Split) -> Tensor:
-        """The float32 logits of every row, on every rank."""
+    @property
+    def latest(self) -> Classifier:
+        """The model that the run would end with if this epoch were kept."""
+        return self.model if self.average is None else self.average.model
+
+    def keep_latest(self) -> None:
+        if self.best is not None:
+            self.best.load_state_dict(self.latest.state_dict())
+
+    def predict(self, split: Split, model: Classifier | None = None) -> Tensor:
+        """The float32 logits of every row, on every rank. By default, those of the latest model."""
         self.method.eval()
-        logits = predict_split(self.model, split, self.world, self.config.batch_size, self.config.workers)
+        logits = predict_split(
+            model or self.latest, split, self.world, self.config.batch_size, self.config.workers
+        )
         if not logits.isfinite().all():
             raise Diverged("the model's outputs are not finite")
         return logits
+
+    def accuracy(self, split: Split) -> float:
+        """What chooses the best epoch. With `balance`, every class counts alike."""
+        right = self.predict(split)[:, : self.classes].argmax(1).cpu() == split.labels
+        if not self.config.balance:
+            return int(right.sum()) / len(split)
+        weights = balancing_weights(split.labels, self.classes)[split.labels]
+        return float(np.average(right.numpy(), weights=weights.tolist()))
 
     @torch.no_grad()
     def validate(self, split: Split) -> Figures:
@@ -113,14 +153,22 @@ class Trainer:
             raise Diverged(f"the held-out loss is {loss}")
         return _figures(loss, meter)
 
+    def _modules(self) -> dict[str, nn.Module]:
+        average = None if self.average is None else self.average.model
+        modules = {"method.": self.method, "average.": average, "best.": self.best}
+        return {prefix: module for prefix, module in modules.items() if module is not None}
+
     def checkpoint(self, record: dict[str, Any]) -> Checkpoint:
-        tensors = {f"method.{name}": tensor for name, tensor in self.method.state_dict().items()}
-        state = optimizer_state(self.optimizer, self.model)
-        tensors |= {f"optimizer.{name}": tensor for name, tensor in state.items()}
+        states = {prefix: module.state_dict() for prefix, module in self._modules().items()}
+        states["optimizer."] = optimizer_state(self.optimizer, self.model)
+        tensors = {
+            prefix + name: tensor for prefix, state in states.items() for name, tensor in state.items()
+        }
         return Checkpoint(tensors, record | {"scaler": self.scaler.state_dict()})
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        self.method.load_state_dict(checkpoint.part("method.", self.method.state_dict()))
+        for prefix, module in self._modules().items():
+            module.load_state_dict(checkpoint.part(prefix, module.state_dict()))
         load_optimizer_state(self.optimizer, self.model, checkpoint.under("optimizer."))
         self.scaler.load_state_dict(checkpoint.record["scaler"])
 

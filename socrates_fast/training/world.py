@@ -94,6 +94,8 @@ def join(device_name: str) -> Iterator[World]:
     if size == 1:
         yield World(device)
         return
+    if device.type == "mps":
+        raise ValueError("mps trains in one process; start it without torchrun")
     # torch imports this late, and its default arguments would then keep the group for good.
     importlib.import_module("torch.distributed.nn")
     # The others wait while rank 0 downloads a data set, which can outlast NCCL's ten minutes.

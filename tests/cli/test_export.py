@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageOps
 
 import socrates_fast as sf
 from socrates_fast.runs.run import Run
 from socrates_fast.selection import view_logits
+from tests.cli import follow_an_export
 
 # Runs each file given on one image and then on the rest. A None in sys.modules makes an import fail.
 SERVER = """
@@ -98,3 +100,30 @@ def test_a_full_disk_is_one_message_and_leaves_no_file(cli, run):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (status, set(run.folder.iterdir())) == (2, before)
     assert err.splitlines()[-1].endswith("model.pt2: File too large")
+
+
+def test_a_script_that_follows_the_description_decides_as_predict_does(cli, run, tmp_path):
+    val = np.load(run.predictions_path("val"))
+    settings = {"idk": True, "coverage": 0.9, "score": "gap", "per_class": True}
+    sf.Selector.fit(val["logits"], val["labels"], **settings).save(run.selector_path)
+    turned = Image.Exif()
+    turned[0x0112] = 8
+    files = []
+    for row, digit in enumerate(next(run.batches("test", 24))[0][:, 0].numpy()):
+        grey = Image.fromarray(np.uint8(digit * 255)).resize([(50, 41), (23, 30), (7, 7)][row % 3])
+        image, suffix, options = [
+            (ImageOps.colorize(grey, "navy", "yellow"), "webp", {}),
+            (grey.transpose(Image.Transpose.ROTATE_270), "jpg", {"exif": turned}),
+            (Image.merge("LA", [Image.new("L", grey.size), ImageOps.invert(grey)]), "png", {}),
+            (Image.fromarray(np.asarray(grey) * np.uint16(257)), "tif", {}),
+        ][row % 4]
+        files.append(tmp_path / f"{row}.{suffix}")
+        image.save(files[-1], **options)
+
+    assert cli("export", run.folder)[0] == 0
+    followed = follow_an_export.decide(run.folder / "model.pt2", files)
+    predicted = json.loads(cli("predict", run.folder, *files, "--json")[1])["predictions"]
+    for file, answer, record in zip(files, followed, predicted, strict=True):
+        assert answer | {"image": str(file)} == pytest.approx(record, abs=1e-5)
+    assert {record["decision"] for record in predicted} == {"accept", "abstain"}
+    assert len({record["class"] for record in predicted}) > 5

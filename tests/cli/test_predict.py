@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 import socrates_fast as sf
+from socrates_fast.runs.checkpoint import save_checkpoint
 from socrates_fast.runs.run import Run
 from socrates_fast.selection import view_logits
 
@@ -141,3 +142,19 @@ def test_one_damaged_image_costs_only_its_own_row(cli, run, images, tmp_path):
     assert f"cannot read the image {damaged}" in err
     for record, expected in zip(json.loads(out)["predictions"], whole[:7] + whole[8:], strict=True):
         assert record == pytest.approx(expected, abs=1e-5)
+
+
+def test_another_models_selector_is_refused(cli, run, images, tmp_path):
+    other = Run.open(shutil.copytree(run.folder, tmp_path / "other"))
+    checkpoint = other.checkpoint()
+    checkpoint.tensors["optimizer.head.bias.momentum_buffer"][0] += 1
+    save_checkpoint(other.checkpoint_path, checkpoint)
+    sf.Selector(0.0, idk=True, weights=run.weights_checksum()).save(run.selector_path)
+    assert cli("predict", other.folder, tmp_path / "pictures", "--selector", run.selector_path)[0] == 0
+
+    checkpoint.tensors["method.model.head.bias"][0] += 1e-3
+    save_checkpoint(other.checkpoint_path, checkpoint)
+    for command in (["predict", other.folder, tmp_path / "pictures"], ["export", other.folder]):
+        status, out, err = cli(*command, "--selector", run.selector_path)
+        assert (status, out) == (2, "")
+        assert "was fitted on another model" in err

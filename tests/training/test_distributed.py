@@ -10,12 +10,23 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
+from socrates_fast.cli import app
 from socrates_fast.runs.run import Run
-from socrates_fast.training import loop
+from socrates_fast.training import loop, models
+from socrates_fast.training.models import Classifier
 from socrates_fast.training.world import join
 
 SETTINGS = {"epochs": 3, "batch_size": 32, "flip": True, "device": "cpu", "lr": 0.02}
+OPTIONS = {"optimizer": "adamw", "average": True, "keep": "best", "balance": True, "label_noise": 0.3}
+
+
+def with_a_linear_model():
+    """BatchNorm sees only its own rank's rows. Without it, ranks must give what one process gives."""
+    return mock.patch.dict(
+        models._OWN, {"small-cnn": lambda _, outputs: Classifier(nn.Flatten(), nn.Linear(192, outputs), 3)}
+    )
 
 
 def train_and_resume(folder, data):
@@ -47,11 +58,13 @@ def train_and_resume(folder, data):
             ):
                 loop.train(folder / f"{loss}-resumed", **settings)
             loop.train(folder / f"{loss}-resumed", resume=True)
+        with with_a_linear_model():
+            loop.train(folder / "options", data=data, **SETTINGS | OPTIONS)
         with pytest.raises(ValueError, match="already holds a run"):
             loop.train(folder / "socrates", **SETTINGS)
 
 
-def count_gloo_threads(folder, data):
+def command_and_its_threads(folder, data):
     counts = []
 
     def count():
@@ -62,31 +75,32 @@ def count_gloo_threads(folder, data):
         destroy()
         count()
 
+    flags = "--epochs 3 --batch-size 32 --device cpu --lr 0 --json"
     with mock.patch.object(dist, "destroy_process_group", leave):
-        loop.train(folder / "run", **SETTINGS | {"data": data, "epochs": 1})
+        app(["train", "--data", data, *flags.split()], standalone_mode=False)
     (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(counts))
 
 
-def test_ranks_agree_and_resume_bit_for_bit(torchrun, tmp_path, blobs, assert_same_run):
+def test_ranks_agree_and_resume_bit_for_bit(torchrun, tmp_path, blobs, train, assert_same_run):
     torchrun(__file__, "train_and_resume", tmp_path, blobs)
     first, second = (torch.load(tmp_path / f"socrates-{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     for loss in ("socrates", "ccl-sc"):
         assert_same_run(tmp_path / loss, tmp_path / f"{loss}-resumed")
         assert Run.open(tmp_path / loss).history()[-1]["train"]["accuracy"] > 0.6
+    with with_a_linear_model():
+        alone = train("alone", **SETTINGS | OPTIONS).checkpoint().tensors
+    torch.testing.assert_close(
+        Run.open(tmp_path / "options").checkpoint().tensors, alone, atol=1e-4, rtol=1e-4
+    )
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_no_thread_of_the_group_outlives_it(torchrun, tmp_path, blobs):
-    torchrun(__file__, "count_gloo_threads", tmp_path, blobs)
-    for rank in range(2):
+def test_the_command_counts_each_sample_once_and_no_thread_outlives_the_group(torchrun, tmp_path, blobs):
+    result = torchrun(__file__, "command_and_its_threads", tmp_path, blobs)
+    # Only Linux has /proc.
+    for rank in range(2 if sys.platform == "linux" else 0):
         before, after = json.loads((tmp_path / f"{rank}.json").read_text())
         assert before > after == 0
-
-
-def test_the_command_counts_each_sample_once(torchrun, tmp_path, blobs):
-    flags = ["--data", blobs, "--epochs", 3, "--batch-size", 32, "--device", "cpu", "--lr", 0, "--json"]
-    result = torchrun("-m", "socrates_fast", "train", *flags)
     (folder,) = (tmp_path / "runs").iterdir()
     run = Run.open(folder)
     assert json.loads(result.stdout)["n"] == 31

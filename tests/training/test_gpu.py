@@ -23,6 +23,7 @@ def _deterministic(monkeypatch):
         {"loss": "socrates", "warmup_epochs": 3},
         {"loss": "socrates", "precision": "bf16"},
         {"loss": "sat", "warmup_epochs": 3, "precision": "fp16"},
+        {"optimizer": "adamw", "average": True, "keep": "best", "balance": True, "precision": "fp16"},
         {"loss": "gamblers", "warmup_epochs": 3},
         {"loss": "ccl-sc", "warmup_epochs": 3, "queue_size": 20, "precision": "bf16"},
     ],

@@ -67,8 +67,16 @@ def test_a_stop_before_any_one_write_loses_nothing(train, interrupted, assert_sa
         (7, {"loss": "gamblers", "checkpoint_every": 2}),
         (5, {"precision": "fp16", "epochs": 2}),
         (5, {"model": "squeezenet1_1", "image_size": 20, "epochs": 2, "lr": 0.01}),
+        (7, {"optimizer": "adamw", "average": True, "keep": "best", "balance": True, "label_noise": 0.2}),
     ],
-    ids=["end of warm-up", "queues", "history ahead of checkpoint", "gradient scale", "dropout"],
+    ids=[
+        "end of warm-up",
+        "queues",
+        "history ahead of checkpoint",
+        "gradient scale",
+        "dropout",
+        "fine-tuning",
+    ],
 )
 def test_every_kind_of_state_is_resumed(train, interrupted, assert_same_run, nth, settings):
     interrupted(nth, "broken", **settings)

@@ -3,11 +3,13 @@
 import re
 import warnings
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from socrates_fast.training.config import MAX_SIDE, NAMED_DATA, Config
 from socrates_fast.training.data.arrays import corrupted_test_set, load_npz, npz_test_set
@@ -25,7 +27,11 @@ _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z")
 class Data:
     classes: list[str]
     splits: dict[str, Split]
-    """`train`, `val` unless there is none, `test`, and `test-NAME` for each extra test set."""
+    """`train`, `tune` and `val` if there are such, `test`, and `test-NAME` for each extra test set."""
+    true_labels: Tensor
+    """The labels of `train` before any were flipped."""
+    pixel_ranges: PixelRanges = field(default_factory=dict)
+    unreadable: frozenset[str] = frozenset()
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -43,7 +49,7 @@ class Data:
             if isinstance(split, FileSplit):
                 kept = [row for row, file in enumerate(split.names) if file not in unreadable]
                 splits[name] = replace(split, ranges=ranges).take(torch.tensor(kept, dtype=torch.int64))
-        return replace(self, splits=splits)
+        return replace(self, splits=splits, pixel_ranges=ranges, unreadable=frozenset(unreadable))
 
 
 def load_data(config: Config, trained_classes: Collection[str] = (), size: Size | None = None) -> Data:
@@ -62,6 +68,11 @@ def load_data(config: Config, trained_classes: Collection[str] = (), size: Size 
             raise ValueError(f"{config.data} has no test set, and too few images to hold one out")
     if val is None:
         train, val = hold_out(train, config.val_fraction, "val", config.split_by)
+    tune = None
+    if config.keep == "best":
+        train, tune = hold_out(train, config.tune_fraction, "tune", config.split_by)
+        if tune is None:
+            raise ValueError(f"{config.data} has too few images to hold some out for --keep best")
     if len(train.labels.unique()) < 2:
         raise ValueError(f"the training images of {config.data} are all of one class")
     if absent := sorted(set(range(len(classes))) - set(train.labels.tolist())):
@@ -69,7 +80,9 @@ def load_data(config: Config, trained_classes: Collection[str] = (), size: Size 
             f"no training image for {len(absent)} classes, such as {classes[absent[0]]!r}", stacklevel=2
         )
 
-    splits = {"train": train} | ({} if val is None else {"val": val}) | {"test": test}
+    noisy = replace(train, labels=_flipped(train.labels, len(classes), config.label_noise, config.seed))
+    found = {"train": noisy, "tune": tune, "val": val, "test": test}
+    splits = {name: split for name, split in found.items() if split is not None}
     for path in (path for given in config.extra_test for path in _extra_paths(Path(given))):
         name = "test-" + re.sub(r"[^\w.-]", "_", path.name if path.is_dir() else path.stem)
         if name in splits:
@@ -81,7 +94,16 @@ def load_data(config: Config, trained_classes: Collection[str] = (), size: Size 
                 f"{name} images are {split.shape} (channels, height, width), "
                 f"but training images {train.shape}"
             )
-    return Data(classes, splits)
+    return Data(classes, splits, train.labels)
+
+
+def _flipped(labels: Tensor, classes: int, share: float, seed: int) -> Tensor:
+    """That share of the labels, each moved to one of the other classes."""
+    # NumPy promises that RandomState's streams never change, so an old run finds the same labels.
+    random = np.random.RandomState(divmod(seed, 2**32))
+    rows = torch.from_numpy(random.permutation(len(labels))[: round(share * len(labels))])
+    offsets = torch.from_numpy(random.randint(1, classes, len(rows), np.int64))
+    return labels.index_add(0, rows, offsets) % classes
 
 
 def _source(config: Config, trained_classes: Collection[str], size: Size | None) -> Source:

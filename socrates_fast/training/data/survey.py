@@ -1,13 +1,15 @@
 """One pass over image files before any training: which cannot be read, and what range the deep ones span."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 
+from socrates_fast.training.data import Data
 from socrates_fast.training.data.images import (
     FULL_RANGES,
     Depth,
@@ -26,10 +28,28 @@ class Extent(NamedTuple):
     high: float = 255
 
 
-Survey = dict[Path, Extent | UnreadableImage]
+def check_new(data: Data) -> PixelRanges:
+    """Refuse data with a file that cannot be read, or else give the ranges of its deep files."""
+    found = _survey(data.files(*data.splits))
+    if errors := [each for each in found.values() if isinstance(each, UnreadableImage)]:
+        lines = [
+            *map(str, errors[:_NAMED_AT_MOST]),
+            f"remove or replace what is damaged: {len(errors)} in all",
+        ]
+        raise ValueError("\n".join(lines))
+    return _pixel_ranges(cast(Extent, found[path]) for path in data.files("train"))
 
 
-def survey(paths: Sequence[Path]) -> Survey:
+def unreadable_held_out(data: Data) -> set[str]:
+    """The files for a resumed run to leave out. Removing one could move others, and lose its training."""
+    found = _survey(data.files(*(name for name in data.splits if name != "train")))
+    errors = [each for each in found.values() if isinstance(each, UnreadableImage)]
+    for error in errors:
+        warnings.warn(f"{error}. It is left out", stacklevel=2)
+    return {str(error.path) for error in errors}
+
+
+def _survey(paths: Sequence[Path]) -> dict[Path, Extent | UnreadableImage]:
     # Pillow decodes without the GIL.
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         chunks = (paths[start : start + 64] for start in range(0, len(paths), 64))
@@ -47,16 +67,7 @@ def _extent(path: Path) -> Extent | UnreadableImage:
     return Extent(depth) if values is None else Extent(depth, values.min().item(), values.max().item())
 
 
-def refuse_unreadable(errors: Sequence[UnreadableImage]) -> None:
-    if errors:
-        lines = [
-            *map(str, errors[:_NAMED_AT_MOST]),
-            f"remove or replace what is damaged: {len(errors)} in all",
-        ]
-        raise ValueError("\n".join(lines))
-
-
-def pixel_ranges(training: Iterable[Extent]) -> PixelRanges:
+def _pixel_ranges(training: Iterable[Extent]) -> PixelRanges:
     """One range for each depth of the training images: from their least value to their greatest."""
     spans: dict[str, tuple[float, float]] = {}
     for depth, low, high in training:
