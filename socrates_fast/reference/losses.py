@@ -1,33 +1,14 @@
-"""The losses, differentiated by autograd. y is the label, u is idk and k the largest column other than y."""
+"""The losses under their public names, differentiated by autograd. They never overwrite the logits."""
 
-import math
-from typing import Literal, NamedTuple
+from typing import Literal
 
-import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
-from socrates_fast.reference.batch import Batch, Reduction, weighted, widened
+from socrates_fast.reference import formulas
+from socrates_fast.reference.batch import Reduction, Shared, batch_loss, widened
+from socrates_fast.reference.formulas import Options
 
 Variant = Literal["paper", "authors"]
-
-
-class Probability(NamedTuple):
-    """ln p and ln(1 − p) of one column in each row."""
-
-    log: Tensor
-    log_not: Tensor
-
-
-def probability(z: Tensor, column: Tensor) -> Probability:
-    """By way of the column's odds against the others: `log_softmax` rounds 1 − p away near 1."""
-    at, lowest = column[:, None], torch.finfo(z.dtype).min
-    z = z - z.detach().amax(1, keepdim=True)
-    masked = z == -torch.inf
-    z = z.masked_fill(masked, lowest)  # Autograd makes NaN of arithmetic on infinities.
-    log_odds = z.gather(1, at)[:, 0] - z.scatter(1, at, lowest).logsumexp(1)
-    log_p = logsigmoid(log_odds).masked_fill(masked.gather(1, at)[:, 0], -torch.inf)
-    return Probability(log_p, logsigmoid(-log_odds))
 
 
 def socrates_loss(
@@ -42,24 +23,16 @@ def socrates_loss(
     weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
+    class_dim: int = 1,
+    label_smoothing: float = 0.0,
+    overwrite: bool = False,
 ) -> Tensor:
     """−(1 − p_y)^γ · [t ln p_y + α(1 − t) ln p_u], with α = p_k − p_u."""
-    batch = Batch(logits, labels, ignore_index, targets, index)
-    z, y = batch.z, batch.y
-    k = z.clamp(min=torch.finfo(z.dtype).min).scatter(1, y[:, None], -torch.inf).argmax(1)
-    p_y, p_u, p_k = probability(z, y), probability(z, batch.u), probability(z, k)
-    alpha = p_k.log.exp() - p_u.log.exp()
-    if variant == "paper":
-        alpha, source = alpha.detach(), p_y
-    else:
-        source = probability(z[:, :-1], y)
-    t, not_t = batch.moved_targets(source.log.exp(), source.log_not.exp(), momentum)
-
-    F = (gamma * p_y.log_not).exp()
-    B = weighted(t, p_y.log) + weighted(alpha * not_t, p_u.log)
-    loss = -weighted(F, B)
-    batch.keep_targets(t, loss)
-    return batch.reduce(loss, weight, reduction)
+    formula = formulas.SOCRATES if variant == "paper" else formulas.SOCRATES_AUTHORS
+    shared = Shared(weight, ignore_index, reduction, class_dim, label_smoothing)
+    return batch_loss(
+        formula, Options(gamma=gamma, momentum=momentum), shared, logits, labels, targets, index
+    )
 
 
 def sat_loss(
@@ -72,15 +45,13 @@ def sat_loss(
     weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
+    class_dim: int = 1,
+    label_smoothing: float = 0.0,
+    overwrite: bool = False,
 ) -> Tensor:
     """−[t ln p_y + (1 − t) ln p_u]."""
-    batch = Batch(logits, labels, ignore_index, targets, index)
-    p_y, p_u = probability(batch.z, batch.y), probability(batch.z, batch.u)
-    q_y = probability(batch.z[:, :-1], batch.y)
-    t, not_t = batch.moved_targets(q_y.log.exp(), q_y.log_not.exp(), momentum)
-    loss = -(weighted(t, p_y.log) + weighted(not_t, p_u.log))
-    batch.keep_targets(t, loss)
-    return batch.reduce(loss, weight, reduction)
+    shared = Shared(weight, ignore_index, reduction, class_dim, label_smoothing)
+    return batch_loss(formulas.SAT, Options(momentum=momentum), shared, logits, labels, targets, index)
 
 
 def focal_loss(
@@ -91,11 +62,13 @@ def focal_loss(
     weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
+    class_dim: int = 1,
+    label_smoothing: float = 0.0,
+    overwrite: bool = False,
 ) -> Tensor:
     """−(1 − p_y)^γ ln p_y."""
-    batch = Batch(logits, labels, ignore_index)
-    p_y = probability(batch.z, batch.y)
-    return batch.reduce(-weighted((gamma * p_y.log_not).exp(), p_y.log), weight, reduction)
+    shared = Shared(weight, ignore_index, reduction, class_dim, label_smoothing)
+    return batch_loss(formulas.FOCAL, Options(gamma=gamma), shared, logits, labels)
 
 
 def gamblers_loss(
@@ -106,15 +79,13 @@ def gamblers_loss(
     weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
+    class_dim: int = 1,
+    label_smoothing: float = 0.0,
+    overwrite: bool = False,
 ) -> Tensor:
     """−ln(p_y + p_u / reward)."""
-    batch = Batch(logits, labels, ignore_index)
-    p_y, p_u = probability(batch.z, batch.y), probability(batch.z, batch.u)
-    # The ratio of the two terms is taken from the logits, since a huge ln p has rounded it away.
-    z = batch.z.clamp(min=torch.finfo(batch.z.dtype).min)
-    log_ratio = z[batch.rows, batch.y] - z[:, -1] + math.log(reward)
-    from_y, from_u = p_y.log - logsigmoid(log_ratio), p_u.log - math.log(reward) - logsigmoid(-log_ratio)
-    return batch.reduce(-torch.where(log_ratio >= 0, from_y, from_u), weight, reduction)
+    shared = Shared(weight, ignore_index, reduction, class_dim, label_smoothing)
+    return batch_loss(formulas.GAMBLERS, Options(reward=reward), shared, logits, labels)
 
 
 def softmax(logits: Tensor, *, temperature: float = 1.0) -> Tensor:

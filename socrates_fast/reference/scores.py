@@ -25,13 +25,15 @@ def row_scores(logits: Tensor, labels: Tensor, *, idk: bool, temperature: float 
     real = logits[:, :-1] if idk else logits
     prediction = real.argmax(1)
     columns = torch.arange(real.shape[1], device=real.device)
-    is_top, is_label = columns == prediction[:, None], columns == labels[:, None]
+    is_top = columns == prediction[:, None]
+    is_label = columns == labels[:, None]
     top = real.amax(1)
     z = (real - top[:, None]) / temperature
     z_u = (logits[:, -1] - top) / temperature if idk else torch.full_like(top, -torch.inf)
 
     others = z.masked_fill(is_top, -torch.inf)
-    second, log_others = others.amax(1), others.logsumexp(1)
+    second = others.amax(1)
+    log_others = others.logsumexp(1)
     log_sum = log_others.exp().log1p()
     log_q = z - log_sum[:, None]
     return RowScores(
@@ -46,3 +48,15 @@ def row_scores(logits: Tensor, labels: Tensor, *, idk: bool, temperature: float 
         brier=torch.where(is_label, log_q.expm1(), log_q.exp()).square().sum(1),
         p_idk=(z_u - log_sum).sigmoid(),
     )
+
+
+def pnorm_key(logits: Tensor, *, idk: bool, p: int = 5) -> Tensor:
+    """The key of max v / ‖v‖_p, where v is the unmasked real classes' logits minus their mean."""
+    real = logits[:, :-1] if idk else logits
+    masked = real == -torch.inf
+    top, prediction = real.max(1, keepdim=True)
+    z = (real - top).masked_fill(masked, 0)
+    v_top = -(z / (~masked).sum(1, keepdim=True)).sum(1, keepdim=True)
+    # The score is (1 + others)^(−1/p), whose complement would cancel near 1.
+    others = (1 + z / v_top).abs().pow(p).masked_fill(masked, 0).scatter(1, prediction, 0).sum(1)
+    return (-(others.log1p() / p).expm1().log()).masked_fill(v_top[:, 0] == 0, -torch.inf)
