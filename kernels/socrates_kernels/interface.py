@@ -1,23 +1,27 @@
-"""What the two kernel backends have in common. cpu/interface.h mirrors the numbers."""
+"""What every backend offers, and the named values that cross into a kernel.
+
+**Logits** are (rows, columns), or (runs, columns, rows of a run) with the rows numbered run by run. They
+have any strides and at least one row. Every other tensor is contiguous, unless it is an upstream.
+"""
 
 from collections.abc import Collection
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 # Plain integers, because an enum costs a microsecond wherever it crosses into a kernel.
-SOCRATES_PAPER, SOCRATES_AUTHORS, SAT, GAMBLERS, FOCAL = range(5)
 MEAN, SUM, NONE = range(3)
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_COLUMNS = 2**30  # Column numbers are 32-bit; offsets are 64-bit.
-SAVED_PER_ROW = 7  # The words that the forward pass leaves for the gradient.
 KEY_RANGE = (-12.0, 40.0)  # What the ranking bins span; the end bins are open.
 LAST_ROW = 2**62
+FLAT = 2.0**-20  # A mixed label's entry this close to the floor, relatively, is on it.
+SUM_TOLERANCE = 0.01  # How far from 1 a mixed label, or a row of probabilities, may sum.
 
-Field = Literal["prediction", "correct", "confidence", "confidence_key", "gap_key", "idk_key", "nll", "brier"]
-FIELDS: dict[Field, torch.dtype] = {
+# What a scan can keep of each row.
+FIELDS: dict[str, torch.dtype] = {
     "prediction": torch.int64,
     "correct": torch.bool,
     "confidence": torch.float32,
@@ -26,6 +30,7 @@ FIELDS: dict[Field, torch.dtype] = {
     "idk_key": torch.float32,
     "nll": torch.float32,
     "brier": torch.float32,
+    "pnorm_key": torch.float32,
 }
 
 
@@ -35,8 +40,23 @@ def check_temperature(temperature: float) -> None:
         raise ValueError(f"temperature is {temperature}; it must be positive, from 1e-12 to 1e12")
 
 
+def count_rows(logits: Tensor) -> int:
+    return logits.numel() // logits.shape[1]
+
+
+def is_planar(logits: Tensor) -> bool:
+    """Whether each column is a plane, in which neighbouring rows are neighbours in memory."""
+    return logits.ndim == 3 and logits.stride(2) == 1 and logits.stride(1) != 1
+
+
 def fresh_like(logits: Tensor) -> Tensor:
-    return torch.empty_like(logits, memory_format=torch.contiguous_format)
+    """Room for a gradient: planar if the logits are, and else with each row contiguous."""
+    if logits.ndim == 2 or is_planar(logits):
+        return torch.empty_like(logits, memory_format=torch.contiguous_format)
+    runs, columns, run = logits.shape
+    if 0 < logits.stride(0) < logits.stride(2):
+        return logits.new_empty(run, runs, columns).permute(1, 2, 0)
+    return logits.new_empty(runs, run, columns).transpose(1, 2)
 
 
 class OutOfRange(ValueError):
@@ -44,15 +64,73 @@ class OutOfRange(ValueError):
 
 
 class LossSpec(NamedTuple):
-    """A loss's rule and settings. FOCAL with `idk` leaves the idk column out of the softmax."""
+    """A loss's rule and settings. Each backend knows the rules by name, and refuses any other."""
 
-    rule: int
+    rule: str
     idk: bool
     reduction: int
     ignore_index: int
     gamma: float = 0.0
     momentum: float = 1.0
     reward: float = 1.0
+    smoothing: float = 0.0
+    mixed: bool = False  # Whether the batch has `other` and `shares`. Never with `smoothing`.
+
+
+class Batch(NamedTuple):
+    """What a loss reads beside the logits.
+
+    Row r reads `targets[index[r // span]]`, or with no index `targets[r]`. With no targets it reads 1, and
+    still moves that by the momentum. The mean of the `span` rows that moved is stored, if any did.
+    """
+
+    labels: Tensor  # int64. Of a mixed label, the higher peak, which is also what a tally takes for true.
+    weight: Tensor | None = None  # For each real class. With mixed labels, their mean follows.
+    targets: Tensor | None = None
+    index: Tensor | None = None
+    span: int = 1
+    other: Tensor | None = None  # int64: the lower peak, or -1.
+    shares: Tensor | None = None  # (rows, 3): the heights of the two peaks above the floor, and ε.
+
+
+def out_of_range(batch: Batch, spec: LossSpec, classes: int) -> tuple[Tensor, Tensor]:
+    """Which of the rows that count have a label out of range, and which an index."""
+    counted = batch.labels != spec.ignore_index
+    bad_label = counted & ((batch.labels < 0) | (batch.labels >= classes))
+    if batch.targets is None or batch.index is None:
+        return bad_label, torch.zeros_like(counted)
+    outside = (batch.index < 0) | (batch.index >= len(batch.targets))
+    return bad_label, counted & outside.repeat_interleave(batch.span)
+
+
+def refuse_on_cpu(batch: Batch, spec: LossSpec, classes: int) -> None:
+    """For a backend whose own code cannot raise."""
+    if batch.labels.is_cpu and any(bad.any() for bad in out_of_range(batch, spec, classes)):
+        raise OutOfRange
+
+
+class Mixed(NamedTuple):
+    """Mixed labels, as a batch takes them. A row that is no mixed label has the label -1."""
+
+    labels: Tensor
+    other: Tensor
+    shares: Tensor
+
+
+class Pending(NamedTuple):
+    """What waits for the commit. That of several chunks is their concatenation."""
+
+    moved: Tensor  # Each row's new target, or NaN to leave it alone. Empty if there are no targets.
+    sums: Tensor  # (parts, 2): weighted loss, and weight. A weight of NaN marks a row out of range.
+
+
+class ScoreSpec(NamedTuple):
+    """How a scan for the metrics reads its rows. A faulty row's number counts from `first_row`."""
+
+    idk: bool
+    temperature: float = 1.0
+    ignore_index: int | None = None  # Such a row may hold anything, and so may its fields.
+    first_row: int = 0
 
 
 class Tally(NamedTuple):
@@ -99,37 +177,64 @@ class Tally(NamedTuple):
 
 
 class Kernels(Protocol):
-    """Logits are 2-D with any strides. Every other tensor is contiguous, unless it is an upstream."""
+    """A backend.
+
+    A label or an index out of range moves no target. On a CPU it raises `OutOfRange`. Where that would need
+    a host sync, the row's loss is NaN.
+    """
+
+    def read_mixed(self, labels: Tensor, classes: int) -> Mixed:
+        """Find the floor and the peaks of float labels, laid out as logits are, with or without idk.
+
+        Up to two classes have no floor. Beyond, it is the least entry, and a peak is over it by more than
+        `FLAT`. A sound row has one or two peaks, nothing negative, and sums to 1; its idk entry is no higher
+        than its least real one, and is lower than its highest. The shares are scaled to sum to 1. Of equal
+        peaks, the first is the label.
+        """
+
+    def saved_size(self, rows: int, spec: LossSpec) -> int:
+        """How many int32 words a forward pass leaves for `loss_backward`."""
+
+    def loss_rows(
+        self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None
+    ) -> tuple[Tensor | None, Tensor, Pending]:
+        """Fill the tally, and move no target. The batch's `span` is 1.
+
+        Returns the rows' weighted losses if the reduction is NONE; what `loss_backward` needs for the
+        gradient of their sum, or of each; and what `commit` needs.
+        """
+
+    def commit(self, pending: Pending, batch: Batch, spec: LossSpec) -> tuple[Tensor, Tensor]:
+        """Store the moved targets. Returns the reduced loss, and the factor by which it scales the sum.
+
+        NONE reduces as SUM does. If a row was out of range, both are NaN and nothing is stored.
+        """
 
     def loss_forward(
-        self,
-        logits: Tensor,
-        labels: Tensor,
-        targets: Tensor | None,
-        index: Tensor | None,
-        weight: Tensor | None,
-        spec: LossSpec,
-        tally: Tally | None,
+        self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None
     ) -> tuple[Tensor, Tensor]:
-        """Move the targets, fill the tally, and return the loss and what `loss_backward` needs."""
+        """`loss_rows` and `commit` in one call. Returns the loss, and what `loss_backward` needs for it."""
 
-    def loss_backward(self, logits: Tensor, saved: Tensor, upstream: Tensor, idk: bool) -> Tensor:
-        """Return the gradient."""
+    def loss_with_gradient(
+        self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None
+    ) -> tuple[Tensor, Tensor] | None:
+        """`loss_forward` and the gradient in one pass. None, with nothing done, where that saves nothing."""
+
+    def loss_backward(
+        self, logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec, out: Tensor
+    ) -> None:
+        """Write the gradient to `out`: a `fresh_like` the logits, or if they are laid out so, themselves.
+
+        The upstream is 0-D, or 1-D with any stride.
+        """
 
     def softmax_forward(self, logits: Tensor, temperature: float) -> Tensor:
-        """Return the probabilities."""
+        """Return the probabilities of 2-D logits."""
 
     def softmax_backward(self, logits: Tensor, upstream: Tensor, temperature: float) -> Tensor:
         """Return the gradient, given a contiguous upstream of the logits' dtype."""
 
     def score_rows(
-        self,
-        logits: Tensor,
-        labels: Tensor | None,
-        idk: bool,
-        temperature: float,
-        tally: Tally,
-        first_row: int,
-        keep: Collection[Field],
-    ) -> dict[Field, Tensor]:
-        """Fill the tally, numbering faulty rows from `first_row`, and return the per-row fields to `keep`."""
+        self, logits: Tensor, labels: Tensor | None, spec: ScoreSpec, tally: Tally, keep: Collection[str]
+    ) -> dict[str, Tensor]:
+        """Fill the tally, and return the `FIELDS` to `keep`, with one entry for each row."""

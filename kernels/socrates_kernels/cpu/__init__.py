@@ -3,41 +3,57 @@
 from collections.abc import Collection
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from socrates_kernels.interface import (
     DTYPES,
     FIELDS,
     NONE,
-    SAVED_PER_ROW,
-    Field,
+    Batch,
     LossSpec,
+    Mixed,
     OutOfRange,
+    Pending,
+    ScoreSpec,
     Tally,
+    count_rows,
     fresh_like,
+    is_planar,
 )
 
 # "baseline" is SSE2 on x86-64 and NEON on 64-bit Arm.
 _RUNNABLE = import_module(f"{__name__}._baseline").instruction_sets()
 INSTRUCTION_SETS: tuple[str, ...] = tuple(name for name in _RUNNABLE if find_spec(f"{__name__}._{name}"))
+BLOCK = 2048  # The columns that the scan takes at a time.
 
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
-_NO_TALLY = (None, 0, 0, False, 0.0)
 # At batch 128 the host is the whole cost, and copying a dtype and a device is cheaper than naming them.
-_FLOAT, _WORD = (torch.empty((), dtype=dtype, device="cpu") for dtype in (torch.float32, torch.int32))
+_FLOAT = torch.empty((), dtype=torch.float32, device="cpu")
+_WORD = torch.empty((), dtype=torch.int32, device="cpu")
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
+class View(NamedTuple):
+    tensor: Tensor
+    dtype: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    planar: bool
 
 
-def _describe(logits: Tensor) -> tuple[int, ...]:
-    dtype = _DTYPE_CODES[logits.dtype]
-    return (dtype, torch.get_num_threads(), logits.data_ptr(), *logits.shape, *logits.stride())
+class Results(NamedTuple):
+    """What a forward pass writes: the loss, and either `saved` or the gradient itself."""
+
+    loss: Tensor | None
+    saved: Tensor | None
+    gradient: Tensor | None
+
+
+def view_of(rows: Tensor) -> View:
+    return View(rows, _DTYPE_CODES[rows.dtype], rows.shape, rows.stride(), is_planar(rows))
 
 
 class CpuKernels:
@@ -48,86 +64,98 @@ class CpuKernels:
             raise ValueError(f"this processor runs {', '.join(INSTRUCTION_SETS)}, not {instruction_set!r}")
         self.native: Any = import_module(f"{__name__}._{instruction_set}")
 
+    def read_mixed(self, labels: Tensor, classes: int) -> Mixed:
+        rows = count_rows(labels)
+        numbers = labels.new_empty(2, rows, dtype=torch.int64)
+        mixed = Mixed(numbers[0], numbers[1], _FLOAT.new_empty(rows, 3))
+        self.native.read_mixed(view_of(labels.float()), classes, mixed, get_num_threads())
+        return mixed
+
+    def saved_size(self, rows: int, spec: LossSpec) -> int:
+        return self.native.saved_planes(spec) * rows + 1
+
+    def loss_rows(
+        self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None
+    ) -> tuple[Tensor | None, Tensor, Pending]:
+        rows = batch.labels.numel()
+        losses = _FLOAT.new_empty(rows) if spec.reduction == NONE else None
+        saved = _WORD.new_empty(self.saved_size(rows, spec))
+        moved = _FLOAT.new_empty(0 if batch.targets is None else rows)
+        pending = Pending(moved, _FLOAT.new_empty(1, 2, dtype=torch.float64))
+        results = Results(losses, saved, None)
+        if not self.native.loss_rows(
+            view_of(logits), batch, spec, tally, results, pending, get_num_threads()
+        ):
+            raise OutOfRange
+        return losses, saved, pending
+
+    def commit(self, pending: Pending, batch: Batch, spec: LossSpec) -> tuple[Tensor, Tensor]:
+        loss, factor = _FLOAT.new_tensor(self.native.commit(pending, batch, spec, get_num_threads()))
+        return loss, factor
+
     def loss_forward(
-        self,
-        logits: Tensor,
-        labels: Tensor,
-        targets: Tensor | None,
-        index: Tensor | None,
-        weight: Tensor | None,
-        spec: LossSpec,
-        tally: Tally | None,
+        self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None
     ) -> tuple[Tensor, Tensor]:
-        rows = labels.numel()
+        rows = batch.labels.numel()
         loss = _FLOAT.new_empty(rows) if spec.reduction == NONE else torch.empty_like(_FLOAT)
-        saved = _WORD.new_empty(SAVED_PER_ROW * rows + 1)
-        in_range = self.native.loss_forward(
-            *_describe(logits),
-            labels.data_ptr(),
-            None if index is None else index.data_ptr(),
-            None if weight is None else weight.data_ptr(),
-            *((None, 0) if targets is None else (targets.data_ptr(), targets.numel())),
-            loss.data_ptr(),
-            saved.data_ptr(),
-            *spec,
-            *(_NO_TALLY if tally is None else (tally.words.data_ptr(), *tally[1:])),
-        )
-        if not in_range:
-            raise OutOfRange("a label or an index is out of range")
+        saved = _WORD.new_empty(self.saved_size(rows, spec))
+        results = Results(loss, saved, None)
+        if not self.native.loss_forward(view_of(logits), batch, spec, tally, results, get_num_threads()):
+            raise OutOfRange
         return loss, saved
 
-    def loss_backward(self, logits: Tensor, saved: Tensor, upstream: Tensor, idk: bool) -> Tensor:
+    def loss_with_gradient(
+        self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None
+    ) -> tuple[Tensor, Tensor] | None:
+        """The scan leaves each exponential in the gradient's place, which spares a second one for each logit.
+
+        A half-precision gradient may be rounded only once, after its upstream is known.
+        """
+        if logits.dtype != torch.float32 or spec.reduction == NONE:
+            return None
+        view = view_of(logits)
+        if not view.planar and (len(view.shape) == 3 or view.shape[1] > BLOCK):
+            return None
+        loss = torch.empty_like(_FLOAT)
         gradient = fresh_like(logits)
+        results = Results(loss, None, gradient)
+        if not self.native.loss_forward(view, batch, spec, tally, results, get_num_threads()):
+            raise OutOfRange
+        return loss, gradient
+
+    def loss_backward(
+        self, logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec, out: Tensor
+    ) -> None:
         stride = upstream.stride(0) if upstream.ndim else 0
         self.native.loss_backward(
-            *_describe(logits), saved.data_ptr(), upstream.data_ptr(), stride, idk, gradient.data_ptr()
+            view_of(logits), saved, upstream, stride, spec, view_of(out), get_num_threads()
         )
-        return gradient
 
     def softmax_forward(self, logits: Tensor, temperature: float) -> Tensor:
         probabilities = fresh_like(logits)
-        self.native.softmax_forward(*_describe(logits), temperature, probabilities.data_ptr())
+        self.native.softmax_forward(view_of(logits), temperature, probabilities, get_num_threads())
         return probabilities
 
     def softmax_backward(self, logits: Tensor, upstream: Tensor, temperature: float) -> Tensor:
         gradient = fresh_like(logits)
-        self.native.softmax_backward(
-            *_describe(logits), temperature, upstream.data_ptr(), gradient.data_ptr()
-        )
+        self.native.softmax_backward(view_of(logits), upstream, temperature, gradient, get_num_threads())
         return gradient
 
     def score_rows(
-        self,
-        logits: Tensor,
-        labels: Tensor | None,
-        idk: bool,
-        temperature: float,
-        tally: Tally,
-        first_row: int,
-        keep: Collection[Field],
-    ) -> dict[Field, Tensor]:
-        fields = {name: logits.new_empty(len(logits), dtype=FIELDS[name]) for name in keep}
-        self.native.score_rows(
-            *_describe(logits),
-            _address(labels),
-            idk,
-            first_row,
-            temperature,
-            tally.words.data_ptr(),
-            *tally[1:],
-            *(_address(fields.get(name)) for name in FIELDS),
-        )
+        self, logits: Tensor, labels: Tensor | None, spec: ScoreSpec, tally: Tally, keep: Collection[str]
+    ) -> dict[str, Tensor]:
+        fields = {name: logits.new_empty(count_rows(logits), dtype=FIELDS[name]) for name in keep}
+        places = tuple(map(fields.get, FIELDS))
+        self.native.score_rows(view_of(logits), labels, spec, tally, places, get_num_threads())
         return fields
 
     def curve_points(self, key: Tensor, correct: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each distinct float32 key, highest first, the rows at or above it, and their errors."""
-        key, correct, rows = key.contiguous(), correct.contiguous(), len(key)
-        packed, keys, accepted = (
-            np.empty(rows, np.int64),
-            np.empty(rows, np.float32),
-            np.empty(rows, np.int64),
-        )
-        self.native.pack(key.data_ptr(), correct.data_ptr(), rows, packed.ctypes.data)
+        # NumPy asks for huge pages, and torch does not.
+        packed = np.empty(len(key), np.int64)
+        keys = np.empty(len(key), np.float32)
+        accepted = np.empty(len(key), np.int64)
+        self.native.pack(key.contiguous(), correct.contiguous(), torch.from_numpy(packed))
         packed.view(np.float64).sort()
-        points = self.native.unpack(packed.ctypes.data, rows, keys.ctypes.data, accepted.ctypes.data)
+        points = self.native.unpack(*map(torch.from_numpy, (packed, keys, accepted)))
         return keys[:points], accepted[:points], packed[:points]

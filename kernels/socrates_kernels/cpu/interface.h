@@ -1,17 +1,101 @@
-// The numbers of socrates_kernels/interface.py.
+// The values of socrates_kernels/interface.py and cpu/__init__.py. Each `fields` lists its tuple's, in order.
 #pragma once
 #include <cstdint>
+#include <optional>
 
-enum Rule { SOCRATES_PAPER, SOCRATES_AUTHORS, SAT, GAMBLERS, FOCAL };
 enum Reduction { MEAN, SUM, NONE };
 enum Dtype { FLOAT32, FLOAT16, BFLOAT16 };
 
-constexpr double KEY_LOW = -12, KEY_HIGH = 40;
+constexpr double KEY_LOW = -12, KEY_HIGH = 40, FLAT = 0x1p-20, SUM_TOLERANCE = 0.01;
 constexpr int64_t LAST_ROW = int64_t(1) << 62;
 
+#define FIELD(name) visit(#name, name)
+
+struct Rule;
+
+// A tensor whose length a kernel must check against.
+template <class T>
+struct Counted {
+  T* data;
+  int64_t size;
+};
+
+// A shape, or strides.
+struct Dimensions {
+  int64_t count, each[3];
+};
+
+struct View {
+  void* tensor;
+  int64_t dtype;
+  Dimensions shape, strides;
+  int64_t planar;
+
+  template <class Visit>
+  void fields(Visit& visit) { FIELD(tensor), FIELD(dtype), FIELD(shape), FIELD(strides), FIELD(planar); }
+};
+
 struct LossSpec {
-  int64_t rule, idk, reduction, ignore_index;
-  double gamma, momentum, reward;
+  const Rule* rule;
+  int64_t idk, reduction, ignore_index;
+  double gamma, momentum, reward, smoothing;
+  int64_t mixed;
+
+  bool soft() const { return mixed || smoothing > 0; }
+  template <class Visit>
+  void fields(Visit& visit) {
+    FIELD(rule), FIELD(idk), FIELD(reduction), FIELD(ignore_index);
+    FIELD(gamma), FIELD(momentum), FIELD(reward), FIELD(smoothing), FIELD(mixed);
+  }
+};
+
+struct Batch {
+  const int64_t* labels;
+  const float* weight;
+  Counted<float> targets;
+  const int64_t* index;
+  int64_t span;
+  const int64_t* other;
+  const float* shares;
+
+  template <class Visit>
+  void fields(Visit& visit) {
+    FIELD(labels), FIELD(weight), FIELD(targets), FIELD(index), FIELD(span), FIELD(other), FIELD(shares);
+  }
+};
+
+struct Mixed {
+  int64_t *labels, *other;
+  float* shares;
+
+  template <class Visit>
+  void fields(Visit& visit) { FIELD(labels), FIELD(other), FIELD(shares); }
+};
+
+struct Pending {
+  Counted<float> moved;
+  Counted<double> sums;
+
+  template <class Visit>
+  void fields(Visit& visit) { FIELD(moved), FIELD(sums); }
+};
+
+// What a forward pass writes: the loss, and either `saved` or the gradient itself.
+struct Results {
+  float *loss, *saved, *gradient;
+
+  template <class Visit>
+  void fields(Visit& visit) { FIELD(loss), FIELD(saved), FIELD(gradient); }
+};
+
+struct ScoreSpec {
+  int64_t idk;
+  double temperature;
+  std::optional<int64_t> ignore_index;
+  int64_t first_row;
+
+  template <class Visit>
+  void fields(Visit& visit) { FIELD(idk), FIELD(temperature), FIELD(ignore_index), FIELD(first_row); }
 };
 
 struct Tally {
@@ -23,11 +107,19 @@ struct Tally {
   double* totals() const { return reinterpret_cast<double*>(words + 2); }
   int64_t* counts() const { return words + 5 + 2 * bins; }
   int64_t* ranking() const { return counts() + 4 * bins; }
+  template <class Visit>
+  void fields(Visit& visit) { FIELD(words), FIELD(bins), FIELD(resolution), FIELD(full), FIELD(slack); }
 };
 
 // The per-row outputs of a scan; null where not wanted.
 struct Fields {
   int64_t* prediction;
   bool* correct;
-  float *confidence, *confidence_key, *gap_key, *idk_key, *nll, *brier;
+  float *confidence, *confidence_key, *gap_key, *idk_key, *nll, *brier, *pnorm_key;
+
+  template <class Visit>
+  void fields(Visit& visit) {
+    FIELD(prediction), FIELD(correct), FIELD(confidence), FIELD(confidence_key), FIELD(gap_key), FIELD(idk_key);
+    FIELD(nll), FIELD(brier), FIELD(pnorm_key);
+  }
 };

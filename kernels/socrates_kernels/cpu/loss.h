@@ -1,148 +1,161 @@
-// The forward and backward pass that all the losses share.
+// The forward pass that all the losses share: `loss_rows`, then `commit`.
 #pragma once
-#include <memory>
+#include <numeric>
 
-#include "rules.h"
+#include "gradient.h"
 #include "scores.h"
-#include "sweep.h"
+#include "targets.h"
 
-// What the gradient needs: a plane of `rows` words for each name, then the factor of the reduction.
-// A column other than the three special ones gets SCALE * exp(z - PEAK).
-enum Plane { PEAK, SCALE, LABEL_GRADIENT, IDK_GRADIENT, RIVAL_GRADIENT, LABEL, RIVAL, PLANES };
-
-struct LossInputs {
-  const int64_t *labels, *index;
-  const float* weight;
-  float* targets;
-  int64_t num_targets;
-};
-
-struct alignas(64) LossSums {
+struct LossSums {
   double loss = 0, weight = 0;
   bool out_of_range = false;
 };
 
-// Returns the rows' weighted losses.
-INLINE Floats save_rows(float* saved, int64_t rows, int count, const Scan& s, const Probabilities& p,
-                        const Terms& terms, Floats weight, bool authors) {
-  // An ignored row gives 0 whatever it holds, and so does a zero weight times an infinite loss.
-  Ints silent = (s.label < 0) | ((weight == 0.0f) & (terms.loss == terms.loss));
-  Floats factor = abs(terms.loss) < INF ? weight : splat(NOT_A_NUMBER);
-  auto put = [&](Plane plane, Floats x) { store_some(saved + plane * rows, x, count); };
-  auto [loss, t, A, U, K] = terms;
-  put(PEAK, p.peak);
-  put(SCALE, silent ? ZERO : -factor * (A + U + K) * p.p_peak);
-  put(LABEL_GRADIENT, silent ? ZERO : factor * (A * p.not_y - (U + K) * p.p_y));
-  put(IDK_GRADIENT, silent ? ZERO : factor * (U * p.not_u - (A + K) * p.p_u));
-  put(RIVAL_GRADIENT, silent ? ZERO : factor * (K * p.not_k - (A + U) * p.p_k));
-  put(LABEL, Floats(s.label));
-  put(RIVAL, Floats(authors ? s.rival : splat_int(-1)));
-  return silent ? ZERO : weight * loss;
+// Give a group its weights and shares. `label` is -1 where a row does not count.
+INLINE void read_shares(const Batch& batch, const LossSpec& spec, int64_t classes, int64_t first, int count, Ints label,
+                        RowInputs& in) {
+  in.weight = label >= 0 ? splat(1.0f) : ZERO;
+  if (spec.smoothing > 0) in.share = splat(float(1 - spec.smoothing)), in.epsilon = splat(float(spec.smoothing));
+  if (spec.mixed) {
+    in.other = load_labels(batch.other + first, count, classes, -1).label;
+    for (int lane = 0; lane < LANES; lane++) {
+      const float* shares = batch.shares + 3 * (first + std::min(lane, count - 1));
+      in.share[lane] = shares[0], in.other_share[lane] = shares[1], in.epsilon[lane] = shares[2];
+    }
+  }
+  for (int lane = 0; batch.weight && lane < count; lane++) {
+    if (label[lane] < 0) continue;
+    in.weight[lane] = batch.weight[label[lane]];
+    if (spec.mixed)
+      in.weight[lane] = in.share[lane] * in.weight[lane] + in.epsilon[lane] * batch.weight[classes] +
+                        in.other_share[lane] * batch.weight[std::max(in.other[lane], 0)];
+  }
 }
 
-// Returns false, with the targets and the tally untouched, if a label or an index is out of range.
-template <class T, bool METRICS>
-bool loss_forward(const Matrix<T>& logits, const LossInputs& in, const LossSpec& spec, const Tally& tally,
-                  float* loss, float* saved, int threads) {
-  const int64_t rows = logits.rows, classes = logits.columns - spec.idk;
-  const bool authors = spec.rule == SOCRATES_AUTHORS;
-  const int shares = count_shares(rows, logits.columns, threads);
-  std::vector<LossSums> sums(shares);
-  std::vector<Bins> bins(METRICS ? shares : 0, Bins(tally, spec.idk));
-  // Every row reads t as it was before the batch, so the new values wait here; NaN leaves t alone.
-  std::unique_ptr<float[]> moved(new float[in.targets ? rows : 0]);
-  prefer_huge_pages(saved, PLANES * rows * sizeof(float));
-  if (in.targets) prefer_huge_pages(moved.get(), rows * sizeof(float));
-  auto slot = [&](int64_t row) { return uint64_t(in.index ? in.index[row] : row); };
+// Put first the peak with the larger logit, so that the scan's rival serves both. Returns where that swapped them.
+template <class T>
+INLINE Ints order_peaks(const Scanner<T>& scanner, int group, Scan& s, RowInputs& in) {
+  Floats z_y, z_other;
+  scanner.gather(group, s.label, z_y), scanner.gather(group, in.other, z_other);
+  const Ints label = s.label, other = label >= 0 ? in.other : label;
+  const Ints swapped = (other >= 0) & ((z_other > z_y) | ((z_other == z_y) & (other < label)));
+  const Floats share = in.share;
+  s.label = swapped ? other : label, in.other = swapped ? label : other;
+  in.share = swapped ? in.other_share : share, in.other_share = swapped ? share : in.other_share;
+  in.other_logit = (swapped | (other < 0)) ? z_y : z_other;
+  return swapped;
+}
 
+INLINE double reduction_factor(const LossSpec& spec, double weight) {
+  return spec.reduction != MEAN ? 1 : weight == 0 ? 0 : 1 / weight;
+}
+
+// A gradient that is written at once must know the mean's denominator beforehand.
+inline double total_weight(const Batch& batch, const LossSpec& spec, int64_t rows, int64_t classes, int threads) {
+  const int shares = count_shares(rows / 16, 0, threads);
+  std::vector<double> totals(shares);
   for_each_share(rows, shares, threads, [&](int share, int64_t begin, int64_t end) {
-    Scanner<T, METRICS> scanner(logits, {classes, 1.0f, authors});
-    LossSums& sum = sums[share];
-    // In a loop of their own, the scattered reads overlap.
-    for (int64_t row = begin; in.targets && row < end; row++) {
-      const bool inside = slot(row) < uint64_t(in.num_targets);
-      moved[row] = inside ? in.targets[slot(row)] : 1;
-      if (!inside && in.labels[row] != spec.ignore_index) sum.out_of_range = true;
-    }
+    LaneSums sum;
     for (int64_t first = begin; first < end; first += LANES) {
       const int count = int(std::min<int64_t>(LANES, end - first));
-      auto [label, out_of_range] = load_labels(in.labels + first, count, classes, spec.ignore_index);
-      Floats t = in.targets ? load_some(&moved[first], count) : splat(1.0f), weight = label >= 0 ? splat(1.0f) : ZERO;
-      for (int lane = 0; in.weight && lane < count; lane++)
-        if (label[lane] >= 0) weight[lane] = in.weight[label[lane]];
-      sum.out_of_range |= out_of_range;
-
-      Scan scan = scanner.scan(first, count, label);
-      Probabilities p = probabilities(scan, spec.rule == FOCAL ? splat(-INF) : scan.idk_logit);
-      Terms terms = apply_rule(p, spec, t, in.targets ? spec.momentum : 1);
-      Floats row_loss = save_rows(saved + first, rows, count, scan, p, terms, weight, authors);
-
-      if (in.targets)
-        store_some(&moved[first], ((label >= 0) & (abs(terms.loss) < INF)) ? terms.t : splat(NOT_A_NUMBER), count);
-      if (spec.reduction == NONE) store_some(loss + first, row_loss, count);
-      // Sixteen huge losses must not overflow before the mean divides them.
-      sum.loss += 16.0 * sum_lanes(row_loss * 0.0625f), sum.weight += sum_lanes(weight);
-      if constexpr (METRICS) {
-        Scores scores{scan, 1.0f};
-        bins[share].add(scores, (label >= 0) & scores.has_softmax);
-      }
+      RowInputs in;
+      read_shares(batch, spec, classes, first, count, load_labels(batch.labels + first, count, classes, spec.ignore_index).label, in);
+      sum.add(in.weight);
     }
+    totals[share] = sum.total();
+  });
+  return std::accumulate(totals.begin(), totals.end(), 0.0);
+}
+
+// Write `out`, and each row's new target to `moved`. The tally gains nothing if a label or an index is out of range.
+template <class T>
+LossSums loss_rows(const Matrix<const T>& logits, const Batch& batch, const LossSpec& spec, const Tally& tally,
+                   const Results& out, float* moved, int threads) {
+  const int64_t rows = logits.rows, columns = logits.columns, classes = columns - spec.idk;
+  const int shares = count_shares(rows, columns, threads);
+  const Rivals rivals = spec.rule->needs_rival ? Rivals::ALWAYS : tally.words ? Rivals::ON_TIE : Rivals::NEVER;
+  const ScanSpec scan_spec{classes, 1.0f, rivals, tally.words != nullptr, spec.soft(), out.gradient != nullptr};
+  const auto apply = spec.rule->apply[int(spec.mixed ? Soft::MIXED : spec.soft() ? Soft::SMOOTHED : Soft::HARD)];
+  const Matrix<float> gradient(out.gradient, logits);
+  const bool needs_total = out.gradient && spec.reduction == MEAN;
+  const float factor = needs_total ? float(reduction_factor(spec, total_weight(batch, spec, rows, classes, threads))) : 1;
+  std::vector<LossSums> sums(shares);
+  std::vector<Bins> bins(tally.words ? shares : 0, Bins(tally, spec.idk, rows / shares));
+  if (out.gradient) prefer_huge_pages(out.gradient, rows * columns * sizeof(float));
+  if (out.saved) prefer_huge_pages(out.saved, count_planes(spec) * rows * sizeof(float));
+  if (moved) prefer_huge_pages(moved, rows * sizeof(float));
+
+  for_each_share(rows, shares, threads, [&](int share, int64_t begin, int64_t end) {
+    Scanner<T> scanner(logits, scan_spec);
+    Scan* scans = scanner.scans;
+    RowInputs inputs[MOST_GROUPS];
+    RowResults results[MOST_GROUPS];
+    Ints swapped[MOST_GROUPS], out_of_range{};
+    float t[MOST_GROUPS * LANES] = {};
+    const TileWork work{spec, classes, factor, scans, inputs, results};
+    LaneSums loss, weight;
+
+    logits.for_each_tile(begin, end, tile_rows(logits), [&](int64_t first, int count) {
+      const int groups = count_groups(count);
+      if (!read_targets(batch, rows, spec.ignore_index, first, count, t)) out_of_range = splat_int(-1);
+      scanner.fetch(first, count);
+      for (int group = 0; group < groups; group++) {
+        const int64_t row = first + group * LANES;
+        const int some = std::min(LANES, count - group * LANES);
+        const Labels labels = load_labels(batch.labels + row, some, classes, spec.ignore_index);
+        out_of_range |= labels.out_of_range;
+        scans[group].label = labels.label, inputs[group].t = load(t + group * LANES);
+        read_shares(batch, spec, classes, row, some, labels.label, inputs[group]);
+        if (spec.mixed) swapped[group] = order_peaks(scanner, group, scans[group], inputs[group]);
+      }
+      scanner.scan(out.gradient ? gradient.row(first) : nullptr);
+      apply(work, groups);
+
+      for (int group = 0; group < groups; group++) {
+        const int64_t row = first + group * LANES;
+        const int some = std::min(LANES, count - group * LANES);
+        loss.add(results[group].loss), weight.add(inputs[group].weight);
+        if (moved) store_some(moved + row, results[group].moved, some);
+        if (spec.reduction == NONE) store_some(out.loss + row, results[group].loss, some);
+        if (out.saved) save_group(out.saved + row, rows, some, results[group].gradient, spec);
+      }
+      if (out.gradient) write_kept(scanner.tile, gradient, first, count, out.gradient + end * columns, results, spec);
+      if (!tally.words) return;
+      Ints counted[MOST_GROUPS];
+      for (int group = 0; group < groups; group++) {
+        Scan& s = scans[group];
+        counted[group] = (s.label >= 0) & has_softmax(s);
+        // The tally takes the higher peak for true. Where the other has the larger logit, that is an error.
+        if (spec.mixed) s.label_logit = swapped[group] ? inputs[group].other_logit : s.label_logit, s.label |= swapped[group];
+      }
+      bins[share].add(scans, counted, groups, 1.0f);
+    });
+    sums[share] = {loss.total(), weight.total(), any(out_of_range)};
   });
 
   LossSums total;
-  for (const LossSums& sum : sums) {
-    if (sum.out_of_range) return false;
-    total.loss += sum.loss, total.weight += sum.weight;
-  }
-  double factor = spec.reduction != MEAN ? 1 : total.weight == 0 ? 0 : 1 / total.weight;
-  saved[PLANES * rows] = float(factor);
-  if (spec.reduction != NONE) *loss = float(total.loss * factor);
-  // One thread, in order: of rows with the same index, the last is kept.
-  for (int64_t row = 0; in.targets && row < rows; row++)
-    if (uint64_t at = slot(row); moved[row] == moved[row] && at < uint64_t(in.num_targets)) in.targets[at] = moved[row];
-  for (const Bins& part : bins) part.commit();
-  return true;
+  for (const LossSums& sum : sums) total.loss += sum.loss, total.weight += sum.weight, total.out_of_range |= sum.out_of_range;
+  if (out.saved) out.saved[count_planes(spec) * rows] = 1;
+  if (!total.out_of_range)
+    for (const Bins& part : bins) part.commit();
+  return total;
 }
 
+// Store the moved targets, and return the factor of the reduction.
+inline double commit(LossSums total, const float* moved, int64_t rows, const Batch& batch, const LossSpec& spec, int threads) {
+  if (batch.targets.data) store_targets(batch, moved, rows, threads);
+  return reduction_factor(spec, total.weight);
+}
+
+// Returns false, with nothing changed, if a label or an index is out of range.
 template <class T>
-void loss_backward(const Matrix<T>& logits, const float* saved, const float* upstream, int64_t upstream_stride,
-                   bool idk, T* gradient, int threads) {
-  const int64_t rows = logits.rows, columns = logits.columns;
-  prefer_huge_pages(gradient, rows * columns * sizeof(T));
-
-  for_each_share(rows, count_shares(rows, columns, threads), threads, [&](int, int64_t begin, int64_t end) {
-    RowReader<T> reader(logits);
-    const PackedRows packed(logits);
-    for (int64_t first = begin; first < end; first += LANES) {
-      const int count = int(std::min<int64_t>(LANES, end - first));
-      auto get = [&](Plane plane) { return load_some(saved + plane * rows + first, count); };
-      Floats factor = splat(*upstream);
-      for (int lane = 0; upstream_stride && lane < count; lane++) factor[lane] = upstream[(first + lane) * upstream_stride];
-      factor *= saved[PLANES * rows];
-      auto scaled = [&](Plane plane) { return plain_nans(factor * get(plane)); };
-      const Floats peak = get(PEAK), scale = scaled(SCALE);
-      const Ints label = Ints(get(LABEL)), rival = Ints(get(RIVAL));
-      T at_label[LANES], at_idk[LANES], at_rival[LANES];
-      store(at_label, scaled(LABEL_GRADIENT));
-      store(at_idk, scaled(IDK_GRADIENT));
-      store(at_rival, scaled(RIVAL_GRADIENT));
-
-      // An ignored row may hold anything, and 0 times NaN is not 0.
-      const bool together = packed.takes(count) && !any(scale == 0.0f);
-      if (together)
-        packed.sweep(reader.row(first), gradient + first * columns, peak, scale,
-                     [](Floats z, Floats peaks, Floats scales) { return scales * exp(z - peaks); });
-      for (int lane = 0; lane < count; lane++) {
-        T* out = gradient + (first + lane) * columns;
-        const float row_peak = peak[lane], row_scale = scale[lane];
-        if (row_scale == 0) std::fill_n(out, columns, T{});
-        else if (!together)
-          sweep_row(reader, reader.row(first + lane), columns, out, gradient + end * columns,
-                    [&](Floats z) { return row_scale * exp(z - row_peak); });
-        if (uint32_t(rival[lane]) < columns) out[rival[lane]] = at_rival[lane];
-        if (uint32_t(label[lane]) < columns) out[label[lane]] = at_label[lane];
-        if (idk) out[columns - 1] = at_idk[lane];
-      }
-    }
-  });
+bool loss_forward(const Matrix<const T>& logits, const Batch& batch, const LossSpec& spec, const Tally& tally,
+                  const Results& out, int threads) {
+  std::unique_ptr<float[]> moved(batch.targets.data ? new float[logits.rows] : nullptr);
+  const LossSums total = loss_rows(logits, batch, spec, tally, out, moved.get(), threads);
+  if (total.out_of_range) return false;
+  const double factor = commit(total, moved.get(), logits.rows, batch, spec, threads);
+  if (out.saved) out.saved[count_planes(spec) * logits.rows] = float(factor);
+  if (spec.reduction != NONE) *out.loss = float(total.loss * factor);
+  return true;
 }

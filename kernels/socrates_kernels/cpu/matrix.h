@@ -1,9 +1,11 @@
 // Reading the inputs, and hints to the memory system.
 #pragma once
 #include <algorithm>
+#include <type_traits>
 #include <vector>
 
 #include "dtypes.h"
+#include "interface.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -20,85 +22,104 @@ INLINE void prefetch_pair(const T* row, int64_t column) {
   for (int line = 0; line < 2 * LANES; line += 64 / sizeof(T)) prefetch_ahead(row, column + line);
 }
 
+// Rows come in runs of `run`, within which one stride leads from each to the next.
 template <class T>
 struct Matrix {
-  const T* data;
-  int64_t rows, columns, row_stride, column_stride;
+  T* data;
+  int64_t rows, columns, run, run_stride, row_stride, column_stride;
+  bool planar;
+
+  explicit Matrix(const View& view) : data(static_cast<T*>(view.tensor)), planar(view.planar) {
+    const auto &shape = view.shape.each, &strides = view.strides.each;
+    const bool flat = view.shape.count == 2;
+    columns = shape[1], column_stride = strides[1];
+    run = shape[flat ? 0 : 2], row_stride = strides[flat ? 0 : 2];
+    rows = flat ? run : shape[0] * run, run_stride = flat ? 0 : strides[0];
+  }
+
+  // Contiguous memory in the layout of `other`'s gradient.
+  template <class Other>
+  Matrix(T* memory, const Matrix<Other>& other)
+      : data(memory), rows(other.rows), columns(other.columns), run(other.run), run_stride(run * columns),
+        row_stride(other.planar ? 1 : columns), column_stride(other.planar ? run : 1), planar(other.planar) {}
+
+  INLINE T* row(int64_t number) const {
+    return number < run ? data + number * row_stride : data + number / run * run_stride + number % run * row_stride;
+  }
+  T* end() const { return row(rows - 1) + (columns - 1) * column_stride + 1; }
+  bool packed() const { return column_stride == 1 && row_stride == columns; }
+
+  // Call visit(first, count) for at most `size` rows at a time, all of one run.
+  template <class Visit>
+  INLINE void for_each_tile(int64_t first, int64_t last, int64_t size, Visit visit) const {
+    while (first < last) {
+      const int64_t stop = std::min(last, (first / run + 1) * run);
+      for (; first < stop; first = std::min(first + size, stop)) visit(first, int(std::min(size, stop - first)));
+    }
+  }
 };
 
 // Gives one thread each row as contiguous memory, gathering the row first if its columns are strided.
 template <class T>
 class RowReader {
-  Matrix<T> matrix;
+  Matrix<const T> matrix;
   std::vector<T> gathered;
   const T* end;
 
  public:
-  explicit RowReader(const Matrix<T>& m) : matrix(m), gathered(m.column_stride == 1 ? 0 : m.columns + LANES) {
-    end = gathered.empty() ? m.data + (m.rows - 1) * m.row_stride + m.columns : gathered.data() + gathered.size();
+  explicit RowReader(const Matrix<const T>& m) : matrix(m), gathered(m.column_stride == 1 ? 0 : m.columns + LANES) {
+    end = gathered.empty() ? m.end() : gathered.data() + gathered.size();
   }
 
-  INLINE const T* row(int64_t number) {
-    const T* start = matrix.data + number * matrix.row_stride;
+  INLINE const T* contiguous(const T* start) {
     if (matrix.column_stride == 1) return start;
     for (int64_t j = 0; j < matrix.columns; j++) gathered[j] = start[j * matrix.column_stride];
     return gathered.data();
   }
+  INLINE const T* row(int64_t number) { return contiguous(matrix.row(number)); }
+
+  // Whether `count` elements from here lie within the tensor.
+  INLINE bool has(const T* from, int64_t count) const { return end - from >= count; }
 
   // A vector that may run past the row, but never past the tensor. The caller ignores the surplus lanes.
   INLINE Floats load_past(const T* from) const {
-    return __builtin_expect(end - from >= LANES, 1) ? load(from) : load_last(from);
-  }
-
-  // Each column of `count` rows as a vector, into room for a whole number of squares of LANES vectors.
-  INLINE void load_columns(int64_t first, int count, Floats* z) {
-    const int64_t width = matrix.columns, stride = matrix.row_stride;
-    const T* start = matrix.data + first * stride;
-    if (matrix.column_stride == 1 && count == LANES && end - (start + (LANES - 1) * stride) >= width + LANES) {
-      for (int64_t j = 0; j < width; j += LANES) {
-        Floats square[LANES];
-#pragma GCC unroll 16
-        for (int lane = 0; lane < LANES; lane++) square[lane] = load(start + lane * stride + j);
-        transpose(square);
-#pragma GCC unroll 16
-        for (int lane = 0; lane < LANES; lane++) z[j + lane] = square[lane];
-      }
-      for (int64_t j = 0; j < LANES * width; j += 64 / sizeof(T)) prefetch_ahead(start, j);
-      return;
-    }
-    for (int lane = 0; lane < LANES; lane++) {
-      const T* from = row(first + std::min(lane, count - 1));
-      for (int64_t j = 0; j < width; j += LANES) z[j + lane] = load_past(from + j);
-    }
-    for (int64_t j = 0; j < width; j += LANES) transpose(z + j);
+    return __builtin_expect(has(from, LANES), 1) ? load(from) : load_last(from);
   }
 
  private:
   __attribute__((noinline, cold)) Floats load_last(const T* from) const { return load_some(from, end - from); }
 };
 
+template <class T>
+INLINE float element(const T* at) {
+  if constexpr (std::is_same_v<T, float>) return *at;
+  T alone[LANES] = {*at};
+  return load(alone)[0];
+}
+
 struct Labels {
-  Ints label;  // -1 where ignored, out of range or beyond `count`
-  bool out_of_range;
+  Ints label;         // -1 where ignored, out of range or beyond `count`
+  Ints out_of_range;  // of those that are not ignored
 };
 
-INLINE Labels load_labels(const int64_t* from, int count, int64_t classes, int64_t ignore_index) {
-  int32_t label[LANES];
-  int64_t out_of_range = 0;
-  auto check = [&](int lane) {
-    int64_t value = from[lane], wanted = value != ignore_index, in_range = uint64_t(value) < uint64_t(classes);
-    label[lane] = wanted & in_range ? int32_t(value) : -1;
-    out_of_range |= wanted & ~in_range;
-  };
-  // With a fixed length the compiler vectorises the loop.
-  if (count == LANES) {
-#pragma GCC unroll 1
-    for (int lane = 0; lane < LANES; lane++) check(lane);
-  } else {
-    std::fill_n(label, LANES, -1);
-    for (int lane = 0; lane < count; lane++) check(lane);
+template <int HALF, int... LANE>
+INLINE Ints halves(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
+  static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+  return Ints(shuffle<(2 * LANE + HALF)...>(a, b));
+}
+
+INLINE Labels load_labels(const int64_t* from, int count, int64_t classes, std::optional<int64_t> ignore_index) {
+  int64_t padded[LANES];
+  if (count < LANES) {
+    std::fill(std::copy_n(from, count, padded), padded + LANES, 0);
+    from = padded;
   }
-  return {read<Ints>(label), out_of_range != 0};
+  const Floats a = read<Floats>(from), b = read<Floats>(from + LANES / 2);
+  const Ints low = halves<0>(a, b, Lanes{}), high = halves<1>(a, b, Lanes{});
+  const Ints in_range = (high == 0) & (low >= 0) & (low < int32_t(classes));
+  Ints wanted = LANE_NUMBERS < count;
+  if (ignore_index) wanted &= ~((low == int32_t(*ignore_index)) & (high == int32_t(*ignore_index >> 32)));
+  return {low | ~(wanted & in_range), wanted & ~in_range};
 }
 
 // Faulting in a fresh output 4 KB at a time costs five times as much as filling it.

@@ -1,139 +1,198 @@
 // The Python binding. setup.py compiles this file once for each instruction set, as the module MODULE.
-// Tensors arrive as addresses, in the order in which __init__.py lists them.
-#include <Python.h>
+#include "arguments.h"
+
 #include <pthread.h>
+
+#include <string>
 
 #include "curve.h"
 #include "loss.h"
+#include "mixed.h"
 #include "softmax.h"
 
 namespace {
 
-class Arguments {
-  PyObject* const* next;
-  PyObject* const* end;
-
-  PyObject* take() { return next < end ? *next++ : Py_None; }
-
- public:
-  Arguments(PyObject* const* items, Py_ssize_t count) : next(items), end(items + count) {}
-
-  int64_t integer() { return PyLong_AsLongLong(take()); }
-  double real() { return PyFloat_AsDouble(take()); }
-
-  // None is a tensor that was left out. Address 0 is one without memory, such as a fake tensor.
-  template <class T>
-  T* pointer() {
-    PyObject* item = take();
-    if (item == Py_None) return nullptr;
-    void* address = PyLong_AsVoidPtr(item);
-    if (!address && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "a tensor has no memory behind it");
-    return static_cast<T*>(address);
-  }
-
-  template <class T>
-  Matrix<T> matrix() {
-    return {pointer<const T>(), integer(), integer(), integer(), integer()};
-  }
-
-  Tally tally() { return {pointer<int64_t>(), integer(), integer(), integer(), real()}; }
-};
-
-// Run a kernel without the interpreter lock, and return whether it succeeded.
+// Run a kernel without the interpreter lock, once every argument has been taken.
 template <class Kernel>
-PyObject* run(Kernel kernel) {
-  if (PyErr_Occurred()) return nullptr;
-  bool succeeded = false, out_of_memory = false;
-  PyThreadState* state = PyEval_SaveThread();
+auto run(const Arguments& a, Kernel kernel) {
+  struct Unlocked {
+    PyThreadState* state = PyEval_SaveThread();
+    ~Unlocked() { PyEval_RestoreThread(state); }
+  };
+  a.finish();
+  Unlocked unlocked;
+  return kernel();
+}
+
+// `run` kernel(logits, threads), with the logits in their own type. The thread count is the last argument.
+template <class Kernel>
+auto run_on(Arguments& a, const View& view, Kernel kernel) {
+  const int threads = int(a.take<int64_t>("threads"));
+  switch (view.dtype) {
+    case FLOAT32: return run(a, [&] { return kernel(Matrix<const float>(view), threads); });
+    case FLOAT16: return run(a, [&] { return kernel(Matrix<const Float16>(view), threads); });
+    case BFLOAT16: return run(a, [&] { return kernel(Matrix<const BFloat16>(view), threads); });
+    default: fail(PyExc_ValueError, "%s have an unknown dtype", "the logits");
+  }
+}
+
+template <class Logits>
+using Element = std::remove_const_t<std::remove_pointer_t<decltype(std::decay_t<Logits>::data)>>;
+
+// What `loss_forward` and `loss_rows` both begin with.
+struct LossCall {
+  View logits;
+  Batch batch;
+  LossSpec spec;
+  Tally tally;
+  Results results;
+
+  explicit LossCall(Arguments& a)
+      : logits(a.take<View>("logits")), batch(a.take<Batch>("batch")), spec(a.take<LossSpec>("spec")),
+        tally(a.take_or_none<Tally>("tally")), results(a.take<Results>("results")) {
+    if (results.gradient && (logits.dtype != FLOAT32 || !(logits.planar || logits.shape.each[1] <= BLOCK)))
+      fail(PyExc_ValueError, "%s cannot be written in the forward pass", "this gradient");
+  }
+};
+
+namespace entries {
+
+PyObject* loss_forward(Arguments& a) {
+  const LossCall c(a);
+  return PyBool_FromLong(run_on(a, c.logits, [&](auto logits, int threads) {
+    return ::loss_forward(logits, c.batch, c.spec, c.tally, c.results, threads);
+  }));
+}
+
+PyObject* loss_rows(Arguments& a) {
+  const LossCall c(a);
+  const auto pending = a.take<Pending>("pending");
+  const LossSums total = run_on(a, c.logits, [&](auto logits, int threads) {
+    return ::loss_rows(logits, c.batch, c.spec, c.tally, c.results, pending.moved.data, threads);
+  });
+  pending.sums.data[0] = total.loss, pending.sums.data[1] = total.weight;
+  return PyBool_FromLong(!total.out_of_range);
+}
+
+PyObject* commit(Arguments& a) {
+  const auto pending = a.take<Pending>("pending");
+  const auto batch = a.take<Batch>("batch");
+  const auto spec = a.take<LossSpec>("spec");
+  const int threads = int(a.take<int64_t>("threads"));
+  LossSums total;
+  for (int64_t i = 0; i < pending.sums.size; i += 2) total.loss += pending.sums.data[i], total.weight += pending.sums.data[i + 1];
+  const double factor = run(a, [&] {
+    return std::isnan(total.weight) ? NAN : ::commit(total, pending.moved.data, pending.moved.size, batch, spec, threads);
+  });
+  return Py_BuildValue("(dd)", total.loss * factor, factor);
+}
+
+PyObject* loss_backward(Arguments& a) {
+  const auto view = a.take<View>("logits");
+  const auto saved = a.take<const float*>("saved");
+  const Upstream upstream{a.take<const float*>("upstream"), a.take<int64_t>("upstream_stride")};
+  const auto spec = a.take<LossSpec>("spec");
+  const auto out = a.take<View>("out");
+  run_on(a, view, [&](auto logits, int threads) {
+    ::loss_backward(logits, saved, upstream, spec, Matrix<Element<decltype(logits)>>(out), threads);
+  });
+  Py_RETURN_NONE;
+}
+
+PyObject* saved_planes(Arguments& a) {
+  const auto spec = a.take<LossSpec>("spec");
+  a.finish();
+  return PyLong_FromLong(count_planes(spec));
+}
+
+PyObject* read_mixed(Arguments& a) {
+  const Matrix<const float> labels(a.take<View>("labels"));
+  const auto classes = a.take<int64_t>("classes");
+  const auto out = a.take<Mixed>("out");
+  const int threads = int(a.take<int64_t>("threads"));
+  run(a, [&] { ::read_mixed(labels, classes, out, threads); });
+  Py_RETURN_NONE;
+}
+
+PyObject* softmax_forward(Arguments& a) {
+  const auto view = a.take<View>("logits");
+  const auto temperature = a.take<double>("temperature");
+  const auto out = a.take<void*>("out");
+  run_on(a, view, [&](auto logits, int threads) {
+    ::softmax_forward(logits, temperature, static_cast<Element<decltype(logits)>*>(out), threads);
+  });
+  Py_RETURN_NONE;
+}
+
+PyObject* softmax_backward(Arguments& a) {
+  const auto view = a.take<View>("logits");
+  const auto upstream = a.take<void*>("upstream");
+  const auto temperature = a.take<double>("temperature");
+  const auto out = a.take<void*>("out");
+  run_on(a, view, [&](auto logits, int threads) {
+    using T = Element<decltype(logits)>;
+    ::softmax_backward(logits, static_cast<const T*>(upstream), temperature, static_cast<T*>(out), threads);
+  });
+  Py_RETURN_NONE;
+}
+
+PyObject* score_rows(Arguments& a) {
+  const auto view = a.take<View>("logits");
+  const auto labels = a.take<const int64_t*>("labels");
+  const auto spec = a.take<ScoreSpec>("spec");
+  const auto tally = a.take<Tally>("tally");
+  const auto out = a.take<Fields>("fields");
+  run_on(a, view, [&](auto logits, int threads) { ::score_rows(logits, labels, spec, tally, out, threads); });
+  Py_RETURN_NONE;
+}
+
+PyObject* pack(Arguments& a) {
+  const auto key = a.take<Counted<const float>>("key");
+  const auto correct = a.take<const bool*>("correct");
+  const auto packed = a.take<int64_t*>("packed");
+  run(a, [&] { pack_rows(key.data, correct, key.size, packed); });
+  Py_RETURN_NONE;
+}
+
+PyObject* unpack(Arguments& a) {
+  const auto packed = a.take<Counted<int64_t>>("packed");
+  const auto key = a.take<float*>("key");
+  const auto accepted = a.take<int64_t*>("accepted");
+  return PyLong_FromLongLong(run(a, [&] { return unpack_points(packed.data, packed.size, key, accepted); }));
+}
+
+}  // namespace entries
+
+template <PyObject* (*ENTRY)(Arguments&)>
+PyObject* guarded(PyObject*, PyObject* const* items, Py_ssize_t count) {
   try {
-    succeeded = kernel();
+    Arguments a(items, count);
+    return ENTRY(a);
+  } catch (const PythonError&) {
+    return nullptr;
   } catch (const std::bad_alloc&) {
-    out_of_memory = true;
-  }
-  PyEval_RestoreThread(state);
-  return out_of_memory ? PyErr_NoMemory() : PyBool_FromLong(succeeded);
-}
-
-struct LossForward {
-  template <class T>
-  static PyObject* call(const Matrix<T>& logits, int threads, Arguments& a) {
-    LossInputs in{a.pointer<int64_t>(), a.pointer<int64_t>(), a.pointer<float>(), a.pointer<float>(), a.integer()};
-    float *loss = a.pointer<float>(), *saved = a.pointer<float>();
-    LossSpec spec{a.integer(), a.integer(), a.integer(), a.integer(), a.real(), a.real(), a.real()};
-    Tally tally = a.tally();
-    auto kernel = tally.words ? loss_forward<T, true> : loss_forward<T, false>;
-    return run([&] { return kernel(logits, in, spec, tally, loss, saved, threads); });
-  }
-};
-
-struct LossBackward {
-  template <class T>
-  static PyObject* call(const Matrix<T>& logits, int threads, Arguments& a) {
-    const float *saved = a.pointer<float>(), *upstream = a.pointer<float>();
-    int64_t upstream_stride = a.integer(), idk = a.integer();
-    T* gradient = a.pointer<T>();
-    return run([&] { return loss_backward(logits, saved, upstream, upstream_stride, idk, gradient, threads), true; });
-  }
-};
-
-struct SoftmaxForward {
-  template <class T>
-  static PyObject* call(const Matrix<T>& logits, int threads, Arguments& a) {
-    double temperature = a.real();
-    T* out = a.pointer<T>();
-    return run([&] { return softmax_forward(logits, temperature, out, threads), true; });
-  }
-};
-
-struct SoftmaxBackward {
-  template <class T>
-  static PyObject* call(const Matrix<T>& logits, int threads, Arguments& a) {
-    double temperature = a.real();
-    T *upstream = a.pointer<T>(), *out = a.pointer<T>();
-    return run([&] { return softmax_backward(logits, upstream, temperature, out, threads), true; });
-  }
-};
-
-struct ScoreRows {
-  template <class T>
-  static PyObject* call(const Matrix<T>& logits, int threads, Arguments& a) {
-    const int64_t* labels = a.pointer<int64_t>();
-    int64_t idk = a.integer(), first_row = a.integer();
-    double temperature = a.real();
-    Tally tally = a.tally();
-    Fields out{a.pointer<int64_t>(), a.pointer<bool>(),  a.pointer<float>(), a.pointer<float>(),
-               a.pointer<float>(),   a.pointer<float>(), a.pointer<float>(), a.pointer<float>()};
-    return run([&] { return score_rows(logits, labels, idk, temperature, tally, first_row, out, threads), true; });
-  }
-};
-
-// These kernels' arguments begin with the dtype, the thread count and the logits.
-template <class Entry>
-PyObject* dispatch(PyObject*, PyObject* const* items, Py_ssize_t count) {
-  Arguments a(items, count);
-  int64_t dtype = a.integer();
-  int threads = int(a.integer());
-  switch (dtype) {
-    case FLOAT16: return Entry::call(a.matrix<Float16>(), threads, a);
-    case BFLOAT16: return Entry::call(a.matrix<BFloat16>(), threads, a);
-    default: return Entry::call(a.matrix<float>(), threads, a);
+    return PyErr_NoMemory();
   }
 }
 
-PyObject* pack(PyObject*, PyObject* const* items, Py_ssize_t count) {
-  Arguments a(items, count);
-  const float* key = a.pointer<float>();
-  const bool* correct = a.pointer<bool>();
-  int64_t rows = a.integer(), *packed = a.pointer<int64_t>();
-  return run([&] { return pack_rows(key, correct, rows, packed), true; });
+template <class Struct>
+std::string field_names() {
+  std::string names;
+  auto add = [&](const char* name, auto&) { names += (names.empty() ? "" : ",") + std::string(name); };
+  Struct{}.fields(add);
+  return names;
 }
 
-PyObject* unpack(PyObject*, PyObject* const* items, Py_ssize_t count) {
-  Arguments a(items, count);
-  int64_t *packed = a.pointer<int64_t>(), rows = a.integer();
-  float* key = a.pointer<float>();
-  int64_t* accepted = a.pointer<int64_t>();
-  return PyErr_Occurred() ? nullptr : PyLong_FromLongLong(unpack_points(packed, rows, key, accepted));
+PyObject* describe(PyObject*, PyObject*) {
+  std::string rules;
+  for (const Rule& rule : RULES) rules += (rules.empty() ? "" : ",") + std::string(rule.name);
+#define NAMES(Struct) #Struct, field_names<Struct>().c_str()
+#define NUMBER(name) #name, double(name)
+  return Py_BuildValue("(s{ssssssssssssssssss}{sdsdsdsdsdsdsdsdsdsdsdsd})", rules.c_str(), NAMES(View), NAMES(LossSpec),
+                       NAMES(Batch), NAMES(Mixed), NAMES(Pending), NAMES(Results), NAMES(ScoreSpec), NAMES(Tally),
+                       NAMES(Fields), NUMBER(MEAN), NUMBER(SUM), NUMBER(NONE), NUMBER(FLOAT32), NUMBER(FLOAT16),
+                       NUMBER(BFLOAT16), NUMBER(KEY_LOW), NUMBER(KEY_HIGH), NUMBER(FLAT), NUMBER(SUM_TOLERANCE),
+                       NUMBER(LAST_ROW), NUMBER(BLOCK));
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
@@ -147,28 +206,22 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   return Py_BuildValue("(s)", "baseline");
 }
 
-PyMethodDef method(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL, nullptr};
-}
-
 }  // namespace
 
 #define JOIN(a, b) a##b
 #define INIT(name) JOIN(PyInit_, name)
+#define METHOD(name) {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(guarded<entries::name>)), METH_FASTCALL, nullptr}
 
 PyMODINIT_FUNC INIT(MODULE)() {
   static PyMethodDef methods[] = {
-      method("loss_forward", dispatch<LossForward>),
-      method("loss_backward", dispatch<LossBackward>),
-      method("softmax_forward", dispatch<SoftmaxForward>),
-      method("softmax_backward", dispatch<SoftmaxBackward>),
-      method("score_rows", dispatch<ScoreRows>),
-      method("pack", pack),
-      method("unpack", unpack),
+      METHOD(loss_forward), METHOD(loss_rows), METHOD(commit), METHOD(loss_backward), METHOD(saved_planes),
+      METHOD(read_mixed), METHOD(softmax_forward), METHOD(softmax_backward), METHOD(score_rows), METHOD(pack), METHOD(unpack),
+      {"describe", describe, METH_NOARGS, "The rules, the fields of each tuple, and the constants."},
       {"instruction_sets", instruction_sets, METH_NOARGS, "What this processor can run, best first."},
       {},
   };
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "socrates_kernels.cpu", nullptr, 0, methods, {}, {}, {}, {}};
+  if (!(DATA_PTR = PyUnicode_InternFromString("data_ptr")) || !(NUMEL = PyUnicode_InternFromString("numel"))) return nullptr;
   pthread_atfork(nullptr, nullptr, [] { forked = true, new (&committing) std::mutex; });
   return PyModuleDef_Init(&definition);
 }

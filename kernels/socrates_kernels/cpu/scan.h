@@ -2,23 +2,33 @@
 #pragma once
 #include <cmath>
 
-#include "matrix.h"
+#include "tile.h"
 #include "vector_math.h"
 
-// Up to LANES rows, one in each lane. All but idk_logit are over the real classes.
+// A group of rows, one in each lane. All but idk_logit are over the real classes.
 struct Scan {
   Floats top, second;    // the two largest logits
   Floats rest, squares;  // the sums of e and e^2 over all but the top, with e = exp((z - second) * scale)
+  Floats mean_gap;       // the mean of top - z
   Floats label_logit, idk_logit;
   Ints label;  // -1 for none
-  Ints rival;  // the first largest class other than the label: set where it ties with the label, or on request
+  Ints rival;  // the first largest class other than the label
 };
+
+// Whether the label is the first largest class. A tie needs the rival.
+INLINE Ints label_wins(const Scan& s) { return (s.label_logit == s.top) & ((s.top > s.second) | (s.label < s.rival)); }
+
+enum class Rivals { NEVER, ON_TIE, ALWAYS };  // ON_TIE: where the label shares the top
 
 struct ScanSpec {
   int64_t classes;
   float scale;  // 1 / temperature
-  bool locate_rival;
+  Rivals rivals;
+  bool squares = false, mean_gap = false;
+  bool keep = false;  // each e, for a gradient that then needs no second exp; -1 marks a top that stands alone
 };
+
+constexpr int BLOCK = 2048;  // columns: they stay in the first-level cache, and keep float32 sums short
 
 struct TopTwo {
   Floats top = splat(-INF), second = splat(-INF);
@@ -40,67 +50,110 @@ struct TopTwo {
 
 // Capped at the second logit, the top adds exactly 1. Taking it off again cancels nothing, as the second adds
 // 1 too. So the sum of the others needs no column number, and never underflows.
-template <bool METRICS>
+template <bool SQUARES>
 struct Sums {
   Floats plain = ZERO, squares = ZERO;
 
-  INLINE void add(Floats z, Floats second, float scale) {
-    Floats e = exp(min(ZERO, z - second), METRICS ? scale : 1);
+  // Returns what ScanSpec::keep keeps.
+  INLINE Floats add(Floats z, Floats second, float scale) {
+    Floats e = exp(min(ZERO, z - finite(second)), scale);
     plain += e;
-    if constexpr (METRICS) squares += e * e;
+    if constexpr (SQUARES) squares += e * e;
+    return z > second ? splat(-1.0f) : e;
   }
+  INLINE void operator+=(const Sums& other) { plain += other.plain, squares += other.squares; }
 };
 
-// METRICS adds the temperature and the squares, which the loss alone does without.
-template <class T, bool METRICS>
+// Scan a tile whose groups have their label and its logit.
+template <bool SQUARES, bool KEEP>
+void scan_lanes(const Tile& tile, int groups, int64_t columns, const ScanSpec& spec, Scan* scans) {
+  const int classes = int(spec.classes);
+  const float scale = spec.scale, share = 1.0f / classes;
+  for (int group = 0; group < groups; group++) {
+    const Floats* z = tile[group];
+    Scan& s = scans[group];
+    TopTwo two;
+    for (int j = 0; j < classes; j++) two.add(z[j]);
+    s.top = two.top, s.second = two.second;
+    s.idk_logit = classes < columns ? z[classes] : splat(-INF);
+    if (spec.mean_gap) s.mean_gap = sum_columns<Floats>(classes, [&](Floats& sum, int j) { sum += (two.top - z[j]) * share; });
+
+    Ints rival = splat_int(-1), column = splat_int(classes);
+    if (spec.rivals == Rivals::ALWAYS || (spec.rivals == Rivals::ON_TIE && any(two.top == two.second))) {
+      const Ints label = s.label;
+      const Floats rival_logit = ((label >= 0) & (s.label_logit == two.top)) ? two.second : two.top;
+      for (int j = classes - 1; j >= 0; j--) {
+        column -= 1;
+        rival = ((z[j] == rival_logit) & (label != column)) ? column : rival;
+      }
+    }
+    s.rival = rival;
+  }
+  for (int group = 0; group < groups; group++) {
+    Floats* z = tile[group];
+    const Floats second = scans[group].second;
+    auto sums = sum_columns<Sums<SQUARES>>(classes, [&](Sums<SQUARES>& sum, int j) __attribute__((always_inline)) {
+      Floats kept = sum.add(z[j], second, scale);
+      if constexpr (KEEP) z[j] = kept;
+    });
+    scans[group].rest = sums.plain - 1.0f, scans[group].squares = sums.squares - 1.0f;
+  }
+}
+
+// One thread's scan, a tile at a time: `fetch`, then give each group its label, then `scan`.
+template <class T>
 class Scanner {
-  static constexpr int NARROW = 128;        // up to here a lane takes a row; beyond, a vector takes a row
-  static constexpr int BLOCK = 2048;        // stays in the first-level cache, and keeps float32 sums short
-  RowReader<T> reader;
-  int64_t columns;
+  Matrix<const T> logits;
   ScanSpec spec;
+  const T* start = nullptr;
+  int count = 0;
 
  public:
-  Scanner(const Matrix<T>& logits, ScanSpec s) : reader(logits), columns(logits.columns), spec(s) {}
+  RowReader<T> reader;
+  Tile tile;
+  Scan scans[MOST_GROUPS];
 
-  INLINE Scan scan(int64_t first, int count, Ints label) {
-    if (columns <= NARROW) return scan_narrow(first, count, label);
-    Scan s{ZERO, ZERO, ZERO, ZERO, ZERO, splat(-INF), label, splat_int(-1)};
-    for (int lane = 0; lane < count; lane++) scan_wide(reader.row(first + lane), lane, s);
-    return s;
+  Scanner(const Matrix<const T>& m, ScanSpec s)
+      : logits(m), spec(s), reader(m), tile(m.columns, by_lane(m) ? tile_rows(m) : 0) {}
+
+  INLINE void fetch(int64_t first, int rows) {
+    start = logits.row(first), count = rows;
+    if (by_lane(logits)) tile.load_rows(logits, reader, first, rows);
+  }
+
+  // Each row's logit in its own column. For column -1, any value.
+  INLINE void gather(int group, const Ints& columns, Floats& to) const {
+    const int32_t* column = reinterpret_cast<const int32_t*>(&columns);
+    float* out = reinterpret_cast<float*>(&to);
+    if (by_lane(logits)) {
+      for (int lane = 0; lane < LANES; lane++) out[lane] = tile.at(group, column[lane], lane);
+      return;
+    }
+    for (int lane = 0; lane < LANES; lane++) {
+      const int64_t offset = (group * LANES + lane) * logits.row_stride + column[lane] * logits.column_stride;
+      out[lane] = column[lane] < 0 ? 0 : element(start + offset);
+    }
+  }
+
+  // What is kept replaces the tile. Rows too wide for a tile, of at most one block, keep it in packed rows at `kept`.
+  void scan(float* kept = nullptr) {
+    if (spec.squares) spec.keep ? scan_as<true, std::is_same_v<T, float>>(kept) : scan_as<true, false>(kept);
+    else spec.keep ? scan_as<false, std::is_same_v<T, float>>(kept) : scan_as<false, false>(kept);
   }
 
  private:
-  INLINE Scan scan_narrow(int64_t first, int count, Ints label) {
-    Scan s;
-    s.label = label, s.label_logit = ZERO, s.rival = splat_int(-1);
-    const int width = int(columns), classes = int(spec.classes);
-    Floats z[NARROW];
-    reader.load_columns(first, count, z);
-
-    TopTwo two;
-    Ints column{};
-    for (int j = 0; j < classes; j++, column += 1) {
-      two.add(z[j]);
-      s.label_logit = s.label == column ? z[j] : s.label_logit;
+  template <bool SQUARES, bool KEEP>
+  void scan_as(float* kept) {
+    const int groups = count_groups(count);
+    if (by_lane(logits)) {
+      for (int group = 0; group < groups; group++) gather(group, scans[group].label, scans[group].label_logit);
+      return scan_lanes<SQUARES, KEEP>(tile, groups, logits.columns, spec, scans);
     }
-    s.top = two.top, s.second = two.second;
-    s.idk_logit = classes < width ? z[classes] : splat(-INF);
-
-    s.rest = s.squares = splat(-1.0f);
-    for (int start = 0; start < classes; start += 16) {
-      Sums<METRICS> sums;
-      for (int j = start; j < std::min(start + 16, classes); j++) sums.add(z[j], finite(two.second), spec.scale);
-      s.rest += sums.plain, s.squares += sums.squares;
-    }
-
-    if (!spec.locate_rival && !(METRICS && any(s.label_logit == s.second))) return s;
-    Floats rival_logit = ((s.label >= 0) & (s.label_logit == s.top)) ? s.second : s.top;
-    for (int j = classes - 1; j >= 0; j--) {
-      column -= 1;
-      s.rival = ((z[j] == rival_logit) & (s.label != column)) ? column : s.rival;
-    }
-    return s;
+    for (int group = 0; group < groups; group++)
+      scans[group] = {ZERO, ZERO, ZERO, ZERO, ZERO, ZERO, splat(-INF), scans[group].label, splat_int(-1)};
+    for (int row = 0; row < count; row++)
+      scan_wide<SQUARES, KEEP>(reader.contiguous(start + row * logits.row_stride), row % LANES, scans[row / LANES],
+                               KEEP ? kept + row * logits.columns : nullptr);
   }
 
   // Visit a block, with -inf beyond its end.
@@ -110,12 +163,12 @@ class Scanner {
 #pragma GCC unroll 2
     for (; j + 2 * LANES <= length; j += 2 * LANES) {
       if constexpr (PREFETCH) prefetch_pair(block, j);
-      visit(load_pair(block + j));
+      visit(load_pair(block + j), j);
     }
     auto partial = [&](int64_t at) {
       return at < length ? (LANE_NUMBERS < int(length - at) ? reader.load_past(block + at) : splat(-INF)) : splat(-INF);
     };
-    if (j < length) visit(Pair{partial(j), partial(j + LANES)});
+    if (j < length) visit(Pair{partial(j), partial(j + LANES)}, j);
   }
 
   int find(const T* block, int length, float value, int skip) const {
@@ -128,51 +181,70 @@ class Scanner {
     return 0;
   }
 
+  // A block's part of the mean of z. Measured from `origin`, a common shift costs no digits.
+  double part_of_mean(const T* block, int length, Floats origin) const {
+    const float share = 1.0f / float(spec.classes);
+    Floats sums[4] = {};
+    int j = 0;
+    for (; j + 4 * LANES <= length; j += 4 * LANES)
+      for (int chain = 0; chain < 4; chain++) sums[chain] += (load(block + j + chain * LANES) - origin) * share;
+    for (; j < length; j += LANES) sums[0] += LANE_NUMBERS < length - j ? (reader.load_past(block + j) - origin) * share : ZERO;
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])) + double(origin[0]) * length / double(spec.classes);
+  }
+
   // An online softmax: each block is read from memory once, and from cache again.
-  void scan_wide(const T* row, int lane, Scan& s) const {
+  template <bool SQUARES, bool KEEP>
+  void scan_wide(const T* row, int lane, Scan& s, float* kept) const {
     const int label = s.label[lane];
     const float scale = spec.scale;
     TopTwo all;
-    double plain = 0, squares = 0;
+    double plain = 0, squares = 0, mean = 0;
     float rival_logit = -INF;
 
-    for (int start = 0; start < spec.classes; start += BLOCK) {
-      const T* block = row + start;
-      const int length = int(std::min<int64_t>(BLOCK, spec.classes - start));
+    for (int begin = 0; begin < spec.classes; begin += BLOCK) {
+      const T* block = row + begin;
+      const int length = int(std::min<int64_t>(BLOCK, spec.classes - begin));
       TopTwo two, other, before = all;
       // Two chains of maxima hide each other's latency.
-      for_each_pair<false>(block, length, [&](Pair z) { two.add(z.first), other.add(z.second); });
+      for_each_pair<false>(block, length, [&](Pair z, int64_t) { two.add(z.first), other.add(z.second); });
       two.merge(other);
       two.merge_lanes();
       all.merge(two);
 
-      const Floats second = finite(all.second);
-      if (start > 0 && all.second[0] > before.second[0]) {
+      const Floats second = all.second;
+      if (begin > 0 && second[0] > before.second[0]) {
         double shrink = std::exp((double(before.second[0]) - second[0]) * scale);
         double old_top = std::exp(std::min(double(before.top[0]) - second[0], 0.0) * scale);
         plain = (plain - 1) * shrink + old_top;
         squares = (squares - 1) * shrink * shrink + old_top * old_top;
       }
-      Sums<METRICS> sums;
-      for_each_pair<true>(block, length, [&](Pair z) {
-        sums.add(z.first, second, scale), sums.add(z.second, second, scale);
+      Sums<SQUARES> sums;
+      for_each_pair<true>(block, length, [&](Pair z, int64_t j) __attribute__((always_inline)) {
+        Pair e{sums.add(z.first, second, scale), sums.add(z.second, second, scale)};
+        if constexpr (KEEP) {
+          prefetch_pair(kept, j);
+          if (j + 2 * LANES <= length) return store_pair(kept + j, e);
+          store_some(kept + j, e.first, length - j);
+          if (j + LANES < length) store_some(kept + j + LANES, e.second, length - j - LANES);
+        }
       });
       plain += sum_lanes(sums.plain);
-      if constexpr (METRICS) squares += sum_lanes(sums.squares);
+      if constexpr (SQUARES) squares += sum_lanes(sums.squares);
+      if (spec.mean_gap) mean += part_of_mean(block, length, finite(all.top));
 
-      if (!METRICS && !spec.locate_rival) continue;
+      if (spec.rivals == Rivals::NEVER) continue;
       float label_logit = label < 0 ? NOT_A_NUMBER : reader.load_past(row + label)[0];
-      bool label_leads = label >= start && label < start + length && label_logit == two.top[0];
+      bool label_leads = label >= begin && label < begin + length && label_logit == two.top[0];
       float challenger = label_leads ? two.second[0] : two.top[0];
       if (challenger > rival_logit) {
         rival_logit = challenger;
-        if (spec.locate_rival || challenger == label_logit)
-          s.rival[lane] = start + find(block, length, challenger, label - start);
+        if (spec.rivals == Rivals::ALWAYS || challenger == label_logit)
+          s.rival[lane] = begin + find(block, length, challenger, label - begin);
       }
     }
-    s.top[lane] = all.top[0], s.second[lane] = all.second[0];
+    s.top[lane] = all.top[0], s.second[lane] = all.second[0], s.mean_gap[lane] = float(all.top[0] - mean);
     s.rest[lane] = float(plain - 1), s.squares[lane] = float(squares - 1);
     if (label >= 0) s.label_logit[lane] = reader.load_past(row + label)[0];
-    if (spec.classes < columns) s.idk_logit[lane] = reader.load_past(row + spec.classes)[0];
+    if (spec.classes < logits.columns) s.idk_logit[lane] = reader.load_past(row + spec.classes)[0];
   }
 };

@@ -86,6 +86,23 @@ INLINE float sum_lanes(Floats x) {
   else return sum_lanes<DISTANCE / 2>(x + partner<DISTANCE>(x, Lanes{}));
 }
 
+// A float64 sum for each lane.
+struct LaneSums {
+  double each[LANES] = {};
+
+  INLINE void add(Floats x) {
+    float values[LANES];
+    std::memcpy(values, &x, sizeof x);
+#pragma GCC unroll 1
+    for (int lane = 0; lane < LANES; lane++) each[lane] += values[lane];
+  }
+  double total() const {
+    double sum = 0;
+    for (double part : each) sum += part;
+    return sum;
+  }
+};
+
 INLINE bool any(Ints mask) {
 #if defined(__AVX512F__)
   return _mm512_movepi32_mask(__m512i(mask));

@@ -6,18 +6,21 @@
 
 // Scan the rows, then call finish(reader, row, row number, its largest column, softmax of a vector, limit).
 template <class T, class Finish>
-void for_each_softmax(const Matrix<T>& logits, float scale, bool locate, T* out, int threads, Finish finish) {
+void for_each_softmax(const Matrix<const T>& logits, float scale, bool locate, T* out, int threads, Finish finish) {
   const int64_t rows = logits.rows, columns = logits.columns;
   // Few enough rows at a time that they are still in cache for the sweep.
   const int step = int(std::clamp<int64_t>(65536 / columns, 1, LANES));
   prefer_huge_pages(out, rows * columns * sizeof(T));
 
   for_each_share(rows, count_shares(rows, columns, threads), threads, [&](int, int64_t begin, int64_t end) {
-    Scanner<T, true> scanner(logits, {columns, scale, locate});
-    RowReader<T> reader(logits);
+    Scanner<T> scanner(logits, {columns, scale, locate ? Rivals::ALWAYS : Rivals::NEVER});
+    RowReader<T>& reader = scanner.reader;
+    Scan& s = scanner.scans[0];
     for (int64_t first = begin; first < end; first += step) {
       const int count = int(std::min<int64_t>(step, end - first));
-      Scan s = scanner.scan(first, count, splat_int(-1));
+      scanner.fetch(first, count);
+      s.label = splat_int(-1);
+      scanner.scan();
       Floats p_top = abs(s.top) < INF ? 1.0f / (1.0f + s.rest * exp((s.second - s.top) * scale)) : splat(NOT_A_NUMBER);
       for (int lane = 0; lane < count; lane++) {
         auto softmax = [top = s.top[lane], p = p_top[lane], scale](Floats z) { return p * exp(z - top, scale); };
@@ -28,7 +31,7 @@ void for_each_softmax(const Matrix<T>& logits, float scale, bool locate, T* out,
 }
 
 template <class T>
-void softmax_forward(const Matrix<T>& logits, double temperature, T* out, int threads) {
+void softmax_forward(const Matrix<const T>& logits, double temperature, T* out, int threads) {
   auto finish = [&](const RowReader<T>& reader, const T* row, int64_t number, int, auto softmax, const T* limit) {
     sweep_row(reader, row, logits.columns, out + number * logits.columns, limit, softmax);
   };
@@ -37,10 +40,10 @@ void softmax_forward(const Matrix<T>& logits, double temperature, T* out, int th
 
 // p (g - sum of p g) cancels in a peaked row, so g is measured from its value at the largest column.
 template <class T>
-void softmax_backward(const Matrix<T>& logits, const T* upstream, double temperature, T* out, int threads) {
+void softmax_backward(const Matrix<const T>& logits, const T* upstream, double temperature, T* out, int threads) {
   const int64_t columns = logits.columns;
   const float scale = float(1 / temperature);
-  const RowReader<T> upstreams({upstream, logits.rows, columns, columns, 1});
+  const RowReader<T> upstreams(Matrix<const T>(upstream, logits));
   auto finish = [&](const RowReader<T>& reader, const T* row, int64_t number, int best, auto softmax, const T* limit) {
     const T* g = upstream + number * columns;
     const float origin = upstreams.load_past(g + best)[0];

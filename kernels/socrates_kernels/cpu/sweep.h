@@ -5,12 +5,19 @@
 #include "matrix.h"
 #include "vector_math.h"
 
-// Write compute(logits), or compute(logits, first column), along a row. The last vector spills into the rows
-// that follow, which are written later, but never past `limit`, where another thread's rows begin.
+// Write compute(logits), or compute(logits, first column), along a row; `out` may be the row itself. A row
+// shorter than a vector may spill into those that follow, but not past `limit`.
 template <class T, class Compute>
 INLINE void sweep_row(const RowReader<T>& reader, const T* row, int64_t columns, T* out, const T* limit,
                       Compute compute) {
   constexpr bool ANY_ORDER = std::is_invocable_v<Compute, Floats>;
+  auto at = [&](Floats z, [[maybe_unused]] int64_t j) __attribute__((always_inline)) {
+    if constexpr (ANY_ORDER) return compute(z);
+    else return compute(z, j);
+  };
+  if (columns < LANES) return store_some(out, at(reader.load_past(row), 0), limit - out >= LANES ? LANES : columns);
+  // The last vector overlaps the one before, so it is read before anything is written.
+  const Floats last = load(row + columns - LANES);
   int64_t j = 0;
   if constexpr (ANY_ORDER) {
 #pragma GCC unroll 2
@@ -20,13 +27,8 @@ INLINE void sweep_row(const RowReader<T>& reader, const T* row, int64_t columns,
       store_pair(out + j, {compute(z.first), compute(z.second)});
     }
   }
-  for (; j < columns; j += LANES) {
-    Floats values = reader.load_past(row + j);
-    if constexpr (ANY_ORDER) values = compute(values);
-    else values = compute(values, j);
-    if (limit - (out + j) >= LANES) store(out + j, values);
-    else store_some(out + j, values, columns - j);
-  }
+  for (; j + LANES <= columns; j += LANES) store(out + j, at(load(row + j), j));
+  if (j < columns) store(out + columns - LANES, at(last, columns - LANES));
 }
 
 // LANES short rows that follow each other in memory fill a whole number of vectors, where each row alone would
@@ -37,9 +39,7 @@ class PackedRows {
   int columns;
 
  public:
-  template <class T>
-  explicit PackedRows(const Matrix<T>& m)
-      : columns(m.columns <= WIDEST && m.column_stride == 1 && m.row_stride == m.columns ? int(m.columns) : 0) {
+  PackedRows(int64_t width, bool packed) : columns(width <= WIDEST && packed ? int(width) : 0) {
     for (int j = 0; j < columns; j++)
       row_of[j] = __builtin_convertvector(
           (__builtin_convertvector(LANE_NUMBERS + j * LANES, Floats) + 0.5f) / float(columns), Ints);
@@ -47,13 +47,13 @@ class PackedRows {
 
   bool takes(int count) const { return columns && count == LANES; }
 
-  // Write compute(logits, their rows' `a`, their rows' `b`).
+  // Write compute(logits, the row of each).
   template <class T, class Compute>
-  INLINE void sweep(const T* rows, T* out, Floats a, Floats b, Compute compute) const {
+  INLINE void sweep(const T* rows, T* out, Compute compute) const {
 #pragma GCC unroll 2
     for (int64_t j = 0; j < columns; j++) {
       prefetch_ahead(rows, j * LANES), prefetch_ahead(out, j * LANES);
-      store(out + j * LANES, compute(load(rows + j * LANES), pick(a, row_of[j]), pick(b, row_of[j])));
+      store(out + j * LANES, compute(load(rows + j * LANES), row_of[j]));
     }
   }
 };

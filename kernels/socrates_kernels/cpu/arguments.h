@@ -1,0 +1,98 @@
+// Reading Python's arguments into the structs of interface.h. A wrong count, type or rule is an error.
+#pragma once
+#include <Python.h>
+
+#include <type_traits>
+
+#include "row_loss.h"
+
+struct PythonError {};  // The exception has been set.
+
+[[noreturn]] inline void fail(PyObject* kind, const char* format, const char* name) {
+  PyErr_Format(kind, format, name);
+  throw PythonError{};
+}
+
+inline PyObject *DATA_PTR, *NUMEL;  // names of a tensor's methods
+
+inline int64_t call_for_integer(PyObject* tensor, PyObject* method) {
+  PyObject* result = PyObject_CallMethodObjArgs(tensor, method, nullptr);
+  if (!result) throw PythonError{};
+  const int64_t value = int64_t(PyLong_AsUnsignedLongLongMask(result));
+  Py_DECREF(result);
+  return value;
+}
+
+inline void convert(PyObject* item, const char*, int64_t& to) { to = PyLong_AsLongLong(item); }
+inline void convert(PyObject* item, const char*, double& to) { to = PyFloat_AsDouble(item); }
+inline void convert(PyObject* item, const char*, std::optional<int64_t>& to) {
+  if (item != Py_None) to = PyLong_AsLongLong(item);
+}
+
+// None is a tensor that was left out. Address 0 is one without memory, such as a fake tensor.
+template <class T>
+void convert(PyObject* item, const char* name, T*& to) {
+  to = item == Py_None ? nullptr : reinterpret_cast<T*>(call_for_integer(item, DATA_PTR));
+  if (item != Py_None && !to) fail(PyExc_ValueError, "the tensor %s has no memory behind it", name);
+}
+
+template <class T>
+void convert(PyObject* item, const char* name, Counted<T>& to) {
+  to = {nullptr, item == Py_None ? 0 : call_for_integer(item, NUMEL)};
+  if (to.size) convert(item, name, to.data);
+}
+
+inline void convert(PyObject* item, const char* name, Dimensions& to) {
+  to.count = PyTuple_Check(item) ? PyTuple_Size(item) : 0;
+  if (to.count != 2 && to.count != 3) fail(PyExc_TypeError, "%s must be a tuple of two or three numbers", name);
+  for (int i = 0; i < to.count; i++) to.each[i] = PyLong_AsLongLong(PyTuple_GetItem(item, i));
+}
+
+inline void convert(PyObject* item, const char*, const Rule*& to) {
+  for (const Rule& rule : RULES)
+    if (PyUnicode_Check(item) && !PyUnicode_CompareWithASCIIString(item, rule.name)) return void(to = &rule);
+  PyErr_Format(PyExc_ValueError, "the C++ kernels have no rule %R", item);
+  throw PythonError{};
+}
+
+template <class Struct>
+void convert(PyObject* item, const char* name, Struct& to) {
+  Py_ssize_t place = 0;
+  auto count = [&](const char*, auto&) { place++; };
+  to.fields(count);
+  if (!PyTuple_Check(item) || PyTuple_Size(item) != place) fail(PyExc_TypeError, "%s has the wrong number of fields", name);
+  place = 0;
+  auto read_field = [&](const char* field, auto& value) {
+    convert(PyTuple_GetItem(item, place++), field, value);
+    if (PyErr_Occurred()) throw PythonError{};
+  };
+  to.fields(read_field);
+}
+
+// A call's arguments, taken in order. Each is named for its errors.
+class Arguments {
+  PyObject* const* next;
+  PyObject* const* end;
+
+ public:
+  Arguments(PyObject* const* items, Py_ssize_t count) : next(items), end(items + count) {}
+
+  template <class T>
+  T take(const char* name) {
+    if (next == end) fail(PyExc_TypeError, "the argument %s is missing", name);
+    T value{};
+    convert(*next++, name, value);
+    if (PyErr_Occurred()) throw PythonError{};
+    return value;
+  }
+
+  // None gives a struct of zeros.
+  template <class T>
+  T take_or_none(const char* name) {
+    return next < end && *next == Py_None ? (next++, T{}) : take<T>(name);
+  }
+
+  void finish() const {
+    if (next != end) fail(PyExc_TypeError, "there are too many %s", "arguments");
+  }
+};

@@ -1,0 +1,79 @@
+// Reading and storing the running targets. Every row reads t as it was before the batch.
+#pragma once
+#include "row_loss.h"
+#include "threads.h"
+
+// Give each row its t. Returns whether every row that counts has an index in range.
+inline bool read_targets(const Batch& batch, int64_t rows, int64_t ignore_index, int64_t first, int count, float* t) {
+  const float* targets = batch.targets.data;
+  if (!targets) return std::fill_n(t, count, 1.0f), true;
+  if (!batch.index) return std::copy_n(targets + first, count, t), true;
+  const uint64_t size = batch.targets.size;
+  bool sound = true;
+  auto missing = [&](int row, int length) {
+    for (int i = row; i < row + length; i++) sound &= batch.labels[first + i] == ignore_index;
+    return 1.0f;
+  };
+  if (batch.span == 1) {
+    const int64_t* index = batch.index + first;
+    // Shuffled targets miss the cache, so the next tile's are asked for now.
+    const int ahead = size > (1 << 16) && first + 2 * count <= rows ? count : 0;
+    for (int row = 0; row < count; row++) {
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(targets) + uint64_t(index[row + ahead]) * sizeof(float)));
+      t[row] = uint64_t(index[row]) < size ? targets[index[row]] : missing(row, 1);
+    }
+    return sound;
+  }
+  for (int64_t row = 0, sample = first / batch.span; row < count; sample++) {
+    const int length = int(std::min<int64_t>(count, (sample + 1) * batch.span - first) - row);
+    const uint64_t slot = batch.index[sample];
+    std::fill_n(t + row, length, slot < size ? targets[slot] : missing(int(row), length));
+    row += length;
+  }
+  return sound;
+}
+
+// Of the values that are not NaN; NaN if there are none.
+inline float mean_of_moved(const float* moved, int64_t span) {
+  LaneSums sum, number;
+  for (int64_t row = 0; row < span; row += LANES) {
+    const Floats t = load_some(moved + row, span - row);
+    const Ints counted = (t == t) & (LANE_NUMBERS < int(std::min<int64_t>(span - row, LANES)));
+    sum.add(counted ? t : ZERO), number.add(counted ? splat(1.0f) : ZERO);
+  }
+  return float(sum.total() / number.total());
+}
+
+// In order, so that of equal indices the last is kept. Each thread stores only its own range of the targets.
+inline void store_targets(const Batch& batch, const float* moved, int64_t rows, int threads) {
+  const int64_t samples = rows / batch.span;
+  float* targets = batch.targets.data;
+  std::vector<float> means(batch.span > 1 ? samples : 0);
+  if (batch.span > 1) {
+    for_each_share(samples, count_shares(samples, batch.span / 8, threads), threads, [&](int, int64_t begin, int64_t end) {
+      for (int64_t sample = begin; sample < end; sample++) means[sample] = mean_of_moved(moved + sample * batch.span, batch.span);
+    });
+    moved = means.data();
+  }
+  const int shares = count_shares(samples / 1024, 0, threads);
+  for_each_share(batch.targets.size, shares, threads, [&](int, int64_t begin, int64_t end) {
+    if (!batch.index) {
+      for (int64_t row = begin; row < end; row++) targets[row] = moved[row] == moved[row] ? moved[row] : targets[row];
+      return;
+    }
+    constexpr int STEP = 512;
+    const int64_t* index = batch.index;
+    int own[STEP];
+    for (int64_t first = 0; first < samples; first += STEP) {
+      // Listing a thread's rows takes no branch, and lets their cache misses overlap.
+      int count = 0;
+      for (int row = 0, rows_here = int(std::min<int64_t>(STEP, samples - first)); row < rows_here; row++) {
+        own[count] = row;
+        count += uint64_t(index[first + row]) - begin < uint64_t(end - begin);
+      }
+      for (int i = 0; i < count; i++) __builtin_prefetch(targets + index[first + own[i]], 1);
+      for (int i = 0; i < count; i++)
+        if (float t = moved[first + own[i]]; t == t) targets[index[first + own[i]]] = t;
+    }
+  });
+}
