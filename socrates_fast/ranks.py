@@ -14,6 +14,7 @@ def world_size(group: Any) -> int:
 
 def sendable(tensor: Tensor, group: Any) -> Tensor:
     """`tensor` on a kind of device that every rank of `group` agrees on, even one that has seen no batch."""
-    if "gloo" in dist.get_backend(group):
+    # With no backend named, `get_backend` says "undefined", whereas the configuration lists the devices.
+    if "cpu:" in dist.get_backend_config(group):
         return tensor.cpu()
     return tensor.to(torch.accelerator.current_accelerator()) if tensor.is_cpu else tensor

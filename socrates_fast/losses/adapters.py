@@ -1,11 +1,19 @@
 """The two changes that a dataset and a model need for a loss with running targets and an idk output."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
+
+Layer = TypeVar("Layer", bound=nn.Module)
+_LAYERS: tuple[Any, ...] = (
+    nn.Linear,
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+_GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
 
 
 class WithIndex(Dataset):
@@ -26,7 +34,8 @@ class WithIndex(Dataset):
         return len(self.dataset)
 
     def __getitem__(self, position: int) -> Any:
-        sample, index = self.dataset[position], int(position) % len(self)
+        sample = self.dataset[position]
+        index = int(position) % len(self)
         if not isinstance(sample, Mapping):
             return (*sample, index) if isinstance(sample, tuple | list) else (sample, index)
         if "index" in sample:
@@ -34,17 +43,32 @@ class WithIndex(Dataset):
         return {**sample, "index": index}
 
 
-def add_idk_output(linear: nn.Linear) -> nn.Linear:
-    """A copy of a classifier's last layer with one more output, for idk.
+def add_idk_output(linear: Layer) -> Layer:
+    """A copy of a classifier's last layer, linear or a convolution, with one more output, for idk.
 
     The real classes keep their logits. The idk logit starts as their mean, so it is never the largest.
+    For a Transformers model use `integrations.huggingface.add_idk_label`, which keeps its config in step.
+
+    >>> add_idk_output(nn.Conv2d(16, 20, 1))
+    Conv2d(16, 21, kernel_size=(1, 1), stride=(1, 1))
     """
-    if not isinstance(linear, nn.Linear):
-        raise TypeError(f"add_idk_output takes the model's last nn.Linear, not {type(linear).__name__}")
-    # Made without storage, so that it draws nothing from the random generator.
-    wider = nn.Linear(linear.in_features, linear.out_features + 1, linear.bias is not None, device="meta")
-    for name in ("weight", "bias"):
-        if (old := getattr(linear, name)) is not None:
-            values = torch.cat([old, old.mean(0, keepdim=True)]).detach()
+    kind = next((kind for kind in _LAYERS if isinstance(linear, kind)), None)
+    if kind is None:
+        raise TypeError(
+            f"add_idk_output takes the model's last nn.Linear or convolution, not {type(linear).__name__}"
+        )
+    layer: Any = linear
+    settings = {"bias": layer.bias is not None, "device": "meta"}  # So it draws no random numbers.
+    if kind is nn.Linear:
+        wider = kind(layer.in_features, layer.out_features + 1, **settings)
+    elif layer.groups != 1:
+        raise ValueError(f"the convolution has {layer.groups} groups; one more output needs groups=1")
+    else:
+        names = [*_GEOMETRY, *["output_padding"] * layer.transposed]
+        settings |= {name: getattr(layer, name) for name in names}
+        wider = kind(layer.in_channels, layer.out_channels + 1, **settings)
+    for name, outputs in (("weight", int(getattr(layer, "transposed", False))), ("bias", 0)):
+        if (old := getattr(layer, name)) is not None:
+            values = torch.cat([old, old.mean(outputs, keepdim=True)], outputs).detach()
             setattr(wider, name, nn.Parameter(values, old.requires_grad))
-    return wider.train(linear.training)
+    return wider.train(layer.training)

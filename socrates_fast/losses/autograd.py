@@ -5,9 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.autograd.graph import increment_version
+
+from socrates_fast import torch_private
+from socrates_kernels.interface import fresh_like
 
 
-class _Attach(Function):
+class _AttachSaved(Function):
     """Gives a loss that a kernel has already computed its place in the graph."""
 
     @staticmethod
@@ -18,13 +22,33 @@ class _Attach(Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        (logits,), (kernels, saved, idk) = ctx.saved_tensors, ctx.rest
+        (logits,) = ctx.saved_tensors
+        kernels, saved, spec, overwrite = ctx.rest
+        gradient = _taken_over(logits) if overwrite and not torch.is_grad_enabled() else fresh_like(logits)
         plain = upstream.resolve_neg() if upstream.is_neg() else upstream
-        gradient = kernels.loss_backward(logits, saved, plain, idk)
-        return final(gradient, logits, upstream), None
+        kernels.loss_backward(logits, saved, plain, spec, gradient)
+        return without_second_derivative(gradient, logits, upstream), None
 
 
-class _Final(Function):
+class _AttachGradient(Function):
+    """The same, for a loss whose gradient the forward pass has written too."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, computed: tuple) -> Tensor:
+        ctx.save_for_backward(logits)
+        loss, ctx.gradient = computed
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        (logits,) = ctx.saved_tensors
+        gradient = scaled(ctx.gradient, upstream)
+        if gradient is ctx.gradient:
+            del ctx.gradient  # Autograd copies a gradient that something else still holds.
+        return without_second_derivative(gradient, logits, upstream), None
+
+
+class _NoSecondDerivative(Function):
     @staticmethod
     def forward(ctx: Any, gradient: Tensor, *sources: Tensor) -> Tensor:
         return gradient.clone()
@@ -34,23 +58,45 @@ class _Final(Function):
         raise RuntimeError("the fused functions have no second derivative; socrates_fast.reference has")
 
 
-class OnceDifferentiable(Function):
-    """The identity, with no second derivative: the reference backend refuses what the others refuse."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor) -> Tensor:
-        ctx.save_for_backward(logits)
-        return logits.view_as(logits)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return final(gradient, *ctx.saved_tensors)
+attach_saved = torch_private.direct_apply(_AttachSaved)
+attach_gradient = torch_private.direct_apply(_AttachGradient)
 
 
-def final(gradient: Tensor, *sources: Tensor) -> Tensor:
+def without_second_derivative(gradient: Tensor, *sources: Tensor | None) -> Tensor:
     """Under `create_graph`, make differentiating `gradient` an error and not a silent zero."""
-    return _Final.apply(gradient, *sources) if torch.is_grad_enabled() else gradient
+    return _NoSecondDerivative.apply(gradient, *sources) if torch.is_grad_enabled() else gradient
 
 
-# `Function.apply` spends 2 µs in Python on functorch, whose tensors never get as far as this.
-attach = super(Function, _Attach).apply
+def scaled(gradient: Tensor, factor: Tensor) -> Tensor:
+    """A gradient from the forward pass, times `factor`: in place, unless a later pass may need it."""
+    if torch_private.graph_is_retained() or torch.is_grad_enabled():
+        return gradient * factor
+    return gradient if factor.is_cpu and factor.item() == 1 else gradient.mul_(factor)
+
+
+def can_overwrite(logits: Tensor) -> bool:
+    """Whether the logits are dense, belong to no leaf, and are watched by autograd's version check."""
+    return (
+        logits.is_contiguous()
+        and not torch_private.view_base(logits).is_leaf
+        and not torch_private.saved_tensors_are_hooked()
+    )
+
+
+def _taken_over(logits: Tensor) -> Tensor:
+    """The logits' memory. Whatever has saved them now fails, and so does a graph built on them later."""
+    base = torch_private.view_base(logits)
+    output = base.output_nr
+    this_pass = torch_private.current_backward_pass()
+
+    def refuse_later(upstreams: tuple[Tensor | None, ...]) -> None:
+        if upstreams[output] is not None and torch_private.current_backward_pass() != this_pass:
+            raise RuntimeError(
+                "these logits were modified by an inplace operation: a loss with overwrite=True wrote its "
+                "gradient over them. To use them again, leave that option out"
+            )
+
+    assert base.grad_fn is not None
+    base.grad_fn.register_prehook(refuse_later)
+    increment_version(logits)
+    return logits.detach()

@@ -1,30 +1,29 @@
-"""The path that every loss takes: check the tensors, then run a kernel or the oracle."""
+"""The path that every loss takes: prepare the tensors, run a backend, and attach the result to the graph."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
-from socrates_fast import reference
-from socrates_fast.backends import Backend, kernels, resolve
-from socrates_fast.losses import checks, ops
-from socrates_fast.losses.autograd import OnceDifferentiable, attach
-from socrates_fast.losses.specs import REDUCTIONS
-from socrates_kernels.interface import FOCAL, GAMBLERS, SAT, SOCRATES_AUTHORS, LossSpec, Tally
+from socrates_fast.backends import Backend, kernels, resolve_rows
+from socrates_fast.losses import ops, specs
+from socrates_fast.losses.autograd import attach_gradient, attach_saved, can_overwrite
+from socrates_fast.losses.prepare import Layout, check_logits, prepare
+from socrates_fast.losses.values import range_error, with_peaks
+from socrates_fast.rows import as_rows, positions_of
+from socrates_fast.torch_private import is_tracing
+from socrates_kernels.interface import MAX_COLUMNS, NONE, LossSpec, OutOfRange, Tally
 
 
-class Fillable(Protocol):
+class MeterSink(Protocol):
     """What a loss needs of a `Meter`."""
 
-    def tally_for_loss(self, device: torch.device, idk: bool) -> Tally: ...
-
-    def update_by_oracle(self, logits: Tensor, labels: Tensor, ignore_index: int) -> None: ...
+    def tally_for_loss(self, device: torch.device, idk: bool, ignore_index: int | None = None) -> Tally: ...
 
 
-def row_loss(
+def fused_loss(
     logits: Tensor,
     labels: Tensor,
     targets: Tensor | None,
@@ -32,76 +31,69 @@ def row_loss(
     weight: Tensor | None,
     spec: LossSpec,
     backend: Backend,
-    meter: Fillable | None = None,
+    class_dim: int,
+    overwrite: bool,
+    meter: MeterSink | None = None,
 ) -> Tensor:
     """The loss of logits that have passed `check_logits`, with contiguous targets."""
-    name, (rows, columns), device = resolve(backend, logits), logits.shape, logits.device
-    labels = checks.as_integers("labels", labels, rows, device)
-    if targets is None:
-        index = None
+    shape = logits.shape
+    device = logits.device
+    # At batch 128 the host is the whole cost, so a plain matrix takes the short way.
+    if class_dim == 1 and len(shape) == 2 and 2 <= shape[1] <= MAX_COLUMNS:
+        positions: tuple[int, ...] = (shape[0],)
+        rows = logits
     else:
-        checks.check_targets(targets, rows, index is not None, device, name == "reference")
-        index = None if index is None else checks.as_integers("index", index, rows, device)
-    if weight is not None:
-        checks.check_weight(weight, columns - spec.idk, device)
-    tally = None if meter is None else meter.tally_for_loss(device, spec.idk)
+        positions = positions_of(shape, class_dim)
+        rows = as_rows(logits, class_dim)
+    name = resolve_rows(backend, rows)
+    tally = None if meter is None else meter.tally_for_loss(device, spec.idk, spec.ignore_index)
+    layout = Layout(shape, class_dim, positions, logits.dtype, device)
+    batch, spec = prepare(layout, labels, targets, index, weight, spec, name)
 
-    if name == "reference" or rows == 0:
-        checks.check_ranges(logits, labels, targets, index, spec)
-        if meter is not None:
-            meter.update_by_oracle(logits, labels, spec.ignore_index)
-        return _oracle(logits, labels, targets, index, weight, spec)
-
-    weight = None if weight is None else weight.float().resolve_neg().contiguous()
-    if is_compiling() or torch._C._is_tracing():
-        words, bins, resolution = (None, 0, 0) if tally is None else tally[:3]
-        inputs = (logits.detach(), labels, targets, index, weight, words)
-        loss, saved = ops.loss_forward(*inputs, name, *spec, bins, resolution)
-        loss = ops.attach_loss(logits, loss, saved, spec.idk, name)
+    if is_compiling() or is_tracing():
+        loss = ops.traced_loss(name, rows, batch, spec, tally, positions)
     else:
-        if logits.is_neg():  # A kernel reads memory, and would miss a view's lazy sign.
-            logits = logits.resolve_neg()
-        loss, saved = ops.run_forward(name, logits, labels, targets, index, weight, spec, tally)
-        loss = attach(logits, (loss, (kernels(name), saved, spec.idk)))
-    return loss
+        if rows.is_neg():  # A kernel reads memory, and would miss a view's lazy sign.
+            rows = rows.resolve_neg()
+        backend_kernels = kernels(name)
+        if spec.mixed:
+            batch = with_peaks(backend_kernels, batch, shape[class_dim] - spec.idk)
+        learns = rows.requires_grad and torch.is_grad_enabled()
+        overwrite = overwrite and learns and can_overwrite(rows)
+        try:
+            if (
+                learns
+                and not overwrite
+                and (both := backend_kernels.loss_with_gradient(rows, batch, spec, tally))
+            ):
+                return attach_gradient(rows, both)
+            loss, saved = backend_kernels.loss_forward(rows, batch, spec, tally)
+        except OutOfRange:
+            raise range_error(batch, spec, shape[class_dim] - spec.idk, positions) from None
+        loss = attach_saved(rows, (loss, (backend_kernels, saved, spec, overwrite)))
+    return loss.view(positions) if spec.reduction == NONE and len(positions) != 1 else loss
 
 
-def loss_moving(targets: Tensor | None, loss: Callable[[Tensor | None], Tensor]) -> Tensor:
-    """`loss(targets)` for a caller's own targets, which may be strided, or saved in another graph."""
-    if not isinstance(targets, Tensor):
-        return loss(targets)
-    packed = targets.contiguous()
-    result = loss(packed)
-    if not targets.is_contiguous():
-        targets.copy_(packed)
-    elif not is_compiling():
-        increment_version(targets)
-    return result
-
-
-def _oracle(
+def stateless_loss(
     logits: Tensor,
     labels: Tensor,
     targets: Tensor | None,
     index: Tensor | None,
     weight: Tensor | None,
     spec: LossSpec,
+    backend: Backend,
+    class_dim: int,
+    overwrite: bool,
 ) -> Tensor:
-    if not is_compiling():
-        logits = OnceDifferentiable.apply(logits)
-    options: dict[str, Any] = {
-        "weight": weight,
-        "ignore_index": spec.ignore_index,
-        "reduction": REDUCTIONS[spec.reduction],
-    }
-    if spec.rule == FOCAL:
-        real = logits[:, :-1] if spec.idk else logits
-        return reference.focal_loss(real, labels, gamma=spec.gamma, **options)
-    if spec.rule == GAMBLERS:
-        return reference.gamblers_loss(logits, labels, reward=spec.reward, **options)
-    if spec.rule == SAT:
-        return reference.sat_loss(logits, labels, targets, index, momentum=spec.momentum, **options)
-    options["variant"] = "authors" if spec.rule == SOCRATES_AUTHORS else "paper"
-    return reference.socrates_loss(
-        logits, labels, targets, index, gamma=spec.gamma, momentum=spec.momentum, **options
-    )
+    """`fused_loss` with a caller's own targets, which may be absent, strided, or saved in another graph."""
+    check_logits(logits)
+    if not isinstance(targets, Tensor):
+        spec = spec if spec.momentum == 1 else specs.frozen(spec)
+        return fused_loss(logits, labels, targets, index, weight, spec, backend, class_dim, overwrite)
+    packed = targets.contiguous()
+    loss = fused_loss(logits, labels, packed, index, weight, spec, backend, class_dim, overwrite)
+    if not targets.is_contiguous():
+        targets.copy_(packed)
+    elif not is_compiling():
+        increment_version(targets)
+    return loss

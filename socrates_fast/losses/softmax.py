@@ -5,23 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from socrates_fast import reference
-from socrates_fast.backends import Backend, kernels, resolve
-from socrates_fast.losses.autograd import OnceDifferentiable, final
-from socrates_fast.losses.checks import check_logits
-from socrates_kernels.interface import check_temperature
+from socrates_fast.backends import Backend, kernels, resolve_rows
+from socrates_fast.losses.autograd import without_second_derivative
+from socrates_fast.losses.prepare import check_logits
+from socrates_kernels.interface import MAX_COLUMNS, check_temperature
 
 
 def softmax(logits: Tensor, *, temperature: float = 1.0, backend: Backend = "auto") -> Tensor:
     """The softmax of logits / temperature over the last dimension, in the logits' dtype."""
     check_temperature(temperature)
+    check_logits(logits)
     rows = torch.atleast_2d(logits).flatten(0, -2)
-    check_logits(rows, narrowest=1)
-    name, compiling = resolve(backend, rows), torch.compiler.is_compiling()
-    if name == "reference" or rows.shape[0] == 0 or rows.shape[1] == 1:
-        once = logits if compiling else OnceDifferentiable.apply(logits)
-        return reference.softmax(once, temperature=temperature)
-    if compiling:
+    if not 1 <= rows.shape[1] <= MAX_COLUMNS:
+        raise ValueError(f"logits have {rows.shape[1]} columns; expected 1 to {MAX_COLUMNS}")
+    name = resolve_rows(backend, rows)
+    if torch.compiler.is_compiling():
         return softmax_forward(rows, float(temperature), name).view(logits.shape)
     return _Softmax.apply(rows.resolve_neg(), float(temperature), name).view(logits.shape)
 
@@ -43,7 +41,7 @@ class _Softmax(torch.autograd.Function):
         (logits,) = ctx.saved_tensors
         packed = upstream.resolve_neg().contiguous()
         gradient = kernels(ctx.backend).softmax_backward(logits, packed, ctx.temperature)
-        return final(gradient, logits, upstream), None, None
+        return without_second_derivative(gradient, logits, upstream), None, None
 
 
 @torch.library.custom_op("socrates_fast::softmax_forward", mutates_args=())

@@ -15,15 +15,17 @@ class RunningTargets:
 
     def __init__(self, num_samples: int, process_group: Any) -> None:
         if not hasattr(num_samples, "__index__") or num_samples < 1:
-            raise ValueError(f"num_samples is {num_samples!r}; it must be the training set's length")
+            raise ValueError(f"num_samples is {num_samples!r}; it must be the training set's length, or None")
         self.values = torch.ones(num_samples, dtype=torch.float32, device="cpu")
         self.agreed = self.values.clone()  # what every rank held after the last sync
         self.group = process_group
-        self.rows_since_sync, self.world = 0, 1
+        self.rows_since_sync = 0
+        self.world = 1
         self.warned = False
 
     def move_to(self, device: torch.device) -> None:
-        self.values, self.agreed = self.values.to(device), self.agreed.to(device)
+        self.values = self.values.to(device)
+        self.agreed = self.agreed.to(device)
 
     def load(self, values: Tensor) -> None:
         self.values.copy_(values.detach())

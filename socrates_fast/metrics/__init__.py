@@ -6,7 +6,8 @@ from socrates_fast.metrics.evaluation import evaluate
 from socrates_fast.metrics.inputs import Array, Kind
 from socrates_fast.metrics.meter import Meter
 from socrates_fast.metrics.report import Report
-from socrates_fast.metrics.scores import Score, Scores, scores
+from socrates_fast.metrics.scores import Scores, scores
+from socrates_fast.score_table import Score
 
 __all__ = [
     "COVERAGE_GRID",

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from socrates_fast.backends import Backend
+from socrates_fast.backends.oracle_scores import bin_of
 from socrates_fast.metrics.inputs import Array, Kind, as_scored, check_count
-from socrates_fast.metrics.oracle import bin_of
 from socrates_fast.metrics.scan import Scanner
 from socrates_kernels.interface import Tally
 
@@ -86,8 +86,11 @@ def calibration(
     kind: Kind = "logits",
     temperature: float = 1.0,
     backend: Backend = "auto",
+    class_dim: int = 1,
+    ignore_index: int | None = None,
 ) -> Calibration:
     """The calibration of max q. To let idk compete, as the Socrates authors do, pass `idk=False`."""
     check_count("bins", bins, 1, MAX_BINS)
-    tally, _ = Scanner(idk, kind, temperature, backend).scan(logits, labels, bins=bins)
+    scanner = Scanner(idk, kind, temperature, backend, class_dim, ignore_index)
+    tally, _ = scanner.scan(logits, labels, bins=bins)
     return Calibration.from_tally(tally)

@@ -13,8 +13,9 @@ from torch import Tensor
 from socrates_fast.backends import Backend, cpu_kernels_for
 from socrates_fast.metrics.inputs import Array, Kind, as_scored, check_count
 from socrates_fast.metrics.scan import Scanner
-from socrates_fast.metrics.scores import KEY_FIELDS, Score, check_score, score_names
+from socrates_fast.metrics.scores import check_score_of
 from socrates_fast.reference.batch import widened
+from socrates_fast.score_table import SCORES, Score, score_names
 from socrates_kernels.interface import KEY_RANGE, Tally
 
 COVERAGE_GRID = (1.0, 0.98, 0.97, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
@@ -52,7 +53,7 @@ class RiskCoverage:
         return cls(*_points(*as_scored(key, correct, "key")))
 
     @classmethod
-    def from_tally(cls, tally: Tally, score: Score) -> Self:
+    def from_tally(cls, tally: Tally, score: str) -> Self:
         counts = tally.counts.numpy()[4 * tally.bins :].reshape(3, 2, -1)
         wrong, right = counts[score_names(idk=True).index(score)]
         edges = np.linspace(*KEY_RANGE, tally.resolution, endpoint=False)
@@ -81,13 +82,16 @@ class RiskCoverage:
     @cached_property
     def aurc(self) -> float:
         """The mean over rows of the risk with that row's score as the threshold."""
-        total, above = 0.0, 0
+        total = 0.0
+        above = 0
         for start in range(0, len(self.key), _IN_CACHE):
             part = slice(start, start + _IN_CACHE)
-            accepted, errors = self.accepted[part], self.errors[part]
+            accepted = self.accepted[part]
+            errors = self.errors[part]
             steps = _steps(accepted)
             steps[0] -= above
-            total, above = total + float(np.einsum("i,i", errors / accepted, steps)), accepted[-1]
+            total += float(np.einsum("i,i", errors / accepted, steps))
+            above = accepted[-1]
         return total / self.n
 
     @property
@@ -110,12 +114,14 @@ class RiskCoverage:
             return self.aurc, self.aurc
         wrong = _steps(self.errors)
         right = _steps(self.accepted) - wrong
-        errors, rows = self.errors - wrong, self.accepted - wrong - right  # above the bin
+        errors = self.errors - wrong  # above the bin
+        rows = self.accepted - wrong - right
         # At best the right rows tie at the top and the wrong ones follow one by one; at worst, the reverse.
         best = right * errors / np.maximum(rows + right, 1)
         best += wrong - (rows + right - errors) * _harmonic(rows + right, wrong)
         worst = (errors + wrong) * (wrong / np.maximum(rows + wrong, 1) + _harmonic(rows + wrong, right))
-        low, high = float(best.sum()) / self.n, float(worst.sum()) / self.n
+        low = float(best.sum()) / self.n
+        high = float(worst.sum()) / self.n
         return max(low - _ROUNDING, 0.0), min(high + _ROUNDING, 1.0)
 
     def risk_at(self, coverage: float) -> float:
@@ -139,15 +145,19 @@ def risk_coverage(
     kind: Kind = "logits",
     temperature: float = 1.0,
     backend: Backend = "auto",
+    class_dim: int = 1,
+    ignore_index: int | None = None,
 ) -> RiskCoverage:
     """The curve of one score: exact, or in `resolution` bins of its key, which needs no sort."""
-    scanner = Scanner(idk, kind, temperature, backend)
-    check_score(score, idk)
+    scanner = Scanner(idk, kind, temperature, backend, class_dim, ignore_index)
+    check_score_of(logits, score, idk, class_dim)
     if resolution is not None:
         check_count("resolution", resolution, 1, MAX_RESOLUTION)
+        if SCORES[score].on_request:
+            raise ValueError(f"the {score} score has only an exact curve; leave out resolution")
         return RiskCoverage.from_tally(scanner.scan(logits, labels, resolution=resolution)[0], score)
-    _, fields = scanner.scan(logits, labels, keep=("correct", KEY_FIELDS[score]))
-    return RiskCoverage(*_points(fields[KEY_FIELDS[score]], fields["correct"]))
+    _, fields = scanner.scan(logits, labels, keep=("correct", f"{score}_key"))
+    return RiskCoverage(*_points(fields[f"{score}_key"], fields["correct"]))
 
 
 def _points(key: Tensor, correct: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

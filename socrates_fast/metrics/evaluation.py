@@ -12,8 +12,7 @@ from socrates_fast.metrics.curves import RiskCoverage
 from socrates_fast.metrics.inputs import Array, Kind, as_tensor, check_count
 from socrates_fast.metrics.report import MAX_BOOTSTRAP, Report
 from socrates_fast.metrics.scan import Scanner
-from socrates_fast.metrics.scores import KEY_FIELDS, score_names
-from socrates_kernels.interface import Field
+from socrates_fast.score_table import score_names
 
 
 def evaluate(
@@ -28,6 +27,8 @@ def evaluate(
     temperature: float = 1.0,
     backend: Backend = "auto",
     classes: Sequence[str] | None = None,
+    class_dim: int = 1,
+    ignore_index: int | None = None,
 ) -> Report:
     """Accuracy, calibration and risk-coverage for each score, from one read of the logits.
 
@@ -36,14 +37,14 @@ def evaluate(
     """
     check_count("bins", bins, 1, MAX_BINS)
     check_count("bootstrap", bootstrap, 0, MAX_BOOTSTRAP)
-    scanner = Scanner(idk, kind, temperature, backend)
+    scanner = Scanner(idk, kind, temperature, backend, class_dim, ignore_index)
     names = score_names(idk)
-    keep: list[Field] = ["prediction", "correct", *(KEY_FIELDS[name] for name in names)]
+    keep = ["prediction", "correct", *(f"{name}_key" for name in names)]
     if bootstrap:
         keep += ["confidence", "nll", "brier"]
     tally, fields = scanner.scan(logits, labels, bins=bins, full=True, keep=keep)
     curves: dict[str, RiskCoverage] = {
-        name: RiskCoverage.from_keys(fields[KEY_FIELDS[name]], fields["correct"]) for name in names
+        name: RiskCoverage.from_keys(fields[f"{name}_key"], fields["correct"]) for name in names
     }
 
     def resampled(rows: np.ndarray) -> Report:
@@ -55,9 +56,11 @@ def evaluate(
             brier=drawn["brier"].double().mean().item(),
         )
 
-    truth = as_tensor(labels, "labels").cpu().long().numpy()
+    truth = as_tensor(labels, "labels").cpu().long().numpy().ravel()
+    if ignore_index is not None:
+        truth = truth[truth != ignore_index]
     confusion = Confusion.of(
-        fields.pop("prediction").cpu().numpy(), truth, np.shape(logits)[1] - idk, classes
+        fields.pop("prediction").cpu().numpy(), truth, np.shape(logits)[class_dim] - idk, classes
     )
     report = replace(Report.from_tally(tally, curves, scanner), confusion=confusion)
     return report.with_intervals(resampled, bootstrap, seed)

@@ -1,5 +1,6 @@
 """From what users pass to what the kernels take, and from a faulty row to a message that names its cause."""
 
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Literal
 
@@ -7,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from socrates_fast.backends.oracle_scores import has_softmax
 from socrates_fast.reference.batch import widened
-from socrates_kernels.interface import MAX_COLUMNS
+from socrates_fast.rows import label_mismatch, name_row, positions_of
+from socrates_kernels.interface import SUM_TOLERANCE
 
 Array = Tensor | np.ndarray
 Kind = Literal["logits", "probs"]
-SUM_TOLERANCE = 0.01
 
 
 def as_tensor(values: Array, name: str) -> Tensor:
@@ -38,14 +40,10 @@ def check_count(name: str, value: int, low: int, high: int) -> None:
         raise ValueError(f"{name} is {value!r}; it must be a whole number from {low} to {high}")
 
 
-def as_outputs(values: Array, kind: Kind) -> Tensor:
-    """Logits or probabilities as a floating-point matrix."""
+def as_outputs(values: Array, kind: Kind, class_dim: int = 1) -> Tensor:
+    """Logits or probabilities as a floating-point tensor of their own shape."""
     outputs = as_tensor(values, kind)
-    if outputs.ndim != 2 or not 2 <= outputs.shape[1] <= MAX_COLUMNS:
-        raise ValueError(
-            f"{kind} have shape {tuple(outputs.shape)}; they must be 2-D, with a column for each class, "
-            "so two for a binary model"
-        )
+    positions_of(outputs.shape, class_dim, kind)
     if outputs.is_complex():
         raise ValueError(f"{kind} must be real numbers, not {outputs.dtype}")
     return outputs if outputs.is_floating_point() else outputs.float()
@@ -66,6 +64,8 @@ def as_logits(values: Array, *, idk: bool, kind: Kind, numbers: np.ndarray | Non
     """
     check_options(idk, kind)
     outputs = as_outputs(values, kind)
+    if outputs.ndim != 2:
+        raise ValueError(f"{kind} have shape {tuple(outputs.shape)}; here they must be 2-D, (rows, columns)")
     logits = to_logits(outputs, kind)
     if (faulty := ~has_softmax(logits, idk)).any():
         row = int(faulty.nonzero()[0])
@@ -73,8 +73,18 @@ def as_logits(values: Array, *, idk: bool, kind: Kind, numbers: np.ndarray | Non
     return logits
 
 
-def has_softmax(logits: Tensor, idk: bool) -> Tensor:
-    return (logits.amax(1) < torch.inf) & (logits[:, : logits.shape[1] - idk].amax(1) > -torch.inf)
+def flat_labels(labels: Array, shape: Sequence[int], class_dim: int) -> Tensor:
+    """`as_integers` of the labels for outputs of this shape."""
+    values = as_tensor(labels, "labels")
+    positions = positions_of(shape, class_dim)
+    if values.shape == positions:
+        return as_integers(values.reshape(-1), values.numel())
+    if len(shape) == 2 and values.ndim != 1:
+        raise ValueError(f"labels have shape {tuple(values.shape)}; expected one class number for each row")
+    if len(shape) == 2:
+        hint = "; if the classes come first, pass class_dim=0" * (class_dim != 0 and len(values) == shape[1])
+        raise ValueError(f"there are {positions[0]} rows but {len(values)} labels{hint}")
+    raise label_mismatch(values.shape, shape, class_dim)
 
 
 def as_integers(labels: Array, rows: int) -> Tensor:
@@ -101,7 +111,8 @@ def as_labels(labels: Array, rows: int, classes: int) -> Tensor:
 
 def as_scored(score: Array, correct: Array, name: str) -> tuple[Tensor, Tensor]:
     """A floating-point score and a boolean outcome for each of at least one row."""
-    values, outcomes = as_tensor(score, name), as_tensor(correct, "correct")
+    values = as_tensor(score, name)
+    outcomes = as_tensor(correct, "correct")
     if values.ndim != 1 or values.shape != outcomes.shape:
         raise ValueError(
             f"{name} has shape {tuple(values.shape)} and correct {tuple(outcomes.shape)}; "
@@ -117,18 +128,22 @@ def as_scored(score: Array, correct: Array, name: str) -> tuple[Tensor, Tensor]:
     return values if values.is_floating_point() else values.double(), outcomes.to(values.device, torch.bool)
 
 
-def label_error(label: int, row: int, classes: int) -> ValueError:
+def label_error(label: int, row: int, classes: int, positions: Sequence[int] = ()) -> ValueError:
     hint = " (the idk column is never a label)" if label == classes else ""
-    return ValueError(f"label {label} in row {row} is out of range; labels must be in [0, {classes}){hint}")
+    if label in (-100, 255):
+        hint += f"; to leave such labels out, set ignore_index to {label}"
+    where = name_row(row, positions)
+    return ValueError(f"label {label} in {where} is out of range; labels must be in [0, {classes}){hint}")
 
 
-def row_error(values: Tensor, row: int, kind: Kind) -> ValueError:
+def row_error(values: Tensor, row: int, kind: Kind, positions: Sequence[int] = ()) -> ValueError:
+    where = name_row(row, positions)
     if values.isnan().any():
-        return ValueError(f"row {row} has a NaN")
+        return ValueError(f"{where} has a NaN")
     if values.isposinf().any():
-        return ValueError(f"row {row} has an infinite value")
+        return ValueError(f"{where} has an infinite value")
     if kind == "probs" and (values < 0).any():
-        return ValueError(f"row {row} has a negative probability, {values.min().item():g}; are they logits?")
+        return ValueError(f"{where} has a negative probability, {values.min().item():g}; are they logits?")
     if kind == "probs" and abs((total := values.float().sum().item()) - 1) > SUM_TOLERANCE:
-        return ValueError(f"row {row} sums to {total:g}; probabilities must sum to 1 within {SUM_TOLERANCE}")
-    return ValueError(f"row {row} gives every real class a probability of 0")
+        return ValueError(f"{where} sums to {total:g}; probabilities must sum to 1 within {SUM_TOLERANCE}")
+    return ValueError(f"{where} gives every real class a probability of 0")

@@ -1,5 +1,6 @@
 """Metrics over a stream of batches, in constant memory."""
 
+import math
 from collections.abc import Iterable
 from threading import Lock
 from typing import Any, Self
@@ -8,16 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from socrates_fast import ranks
-from socrates_fast.backends import Backend
-from socrates_fast.metrics import oracle
+from socrates_fast import chunks, ranks
+from socrates_fast.backends import Backend, oracle_scores
 from socrates_fast.metrics.calibration import MAX_BINS
 from socrates_fast.metrics.curves import MAX_RESOLUTION, RiskCoverage
-from socrates_fast.metrics.inputs import Array, Kind, check_count, has_softmax
+from socrates_fast.metrics.inputs import Array, Kind, check_count, flat_labels
 from socrates_fast.metrics.report import Report
-from socrates_fast.metrics.scan import Scanner, tally_device
-from socrates_fast.metrics.scores import score_names
-from socrates_kernels.interface import LAST_ROW, Tally
+from socrates_fast.metrics.scan import Prepared, Scanner, tally_device
+from socrates_fast.score_table import score_names
+from socrates_kernels.interface import LAST_ROW, ScoreSpec, Tally
 
 _CPU = torch.device("cpu")
 
@@ -43,12 +43,18 @@ class Meter:
         backend: Backend = "auto",
         device: torch.device | str = _CPU,
         process_group: Any = None,
+        class_dim: int = 1,
+        ignore_index: int | None = None,
     ) -> None:
         check_count("bins", bins, 1, MAX_BINS)
         check_count("resolution", resolution, 1, MAX_RESOLUTION)
-        self._scanner = Scanner(idk, kind, temperature, backend)
-        self.idk, self.bins, self.resolution = bool(idk), int(bins), int(resolution)
-        self._group, self._lock, self._rows = process_group, Lock(), 0
+        self._scanner = Scanner(idk, kind, temperature, backend, class_dim, ignore_index)
+        self.idk = bool(idk)
+        self.bins = int(bins)
+        self.resolution = int(resolution)
+        self._group = process_group
+        self._lock = Lock()
+        self._rows = 0
         first = self._zeros(tally_device(torch.device(device)))
         self._own = {first.words.device: first}
         # Rows that all ranks already have stay apart, so that a second sync does not count them again.
@@ -56,20 +62,45 @@ class Meter:
 
     def update(self, logits: Array, labels: Array) -> None:
         """Add a batch."""
-        outputs, given = self._scanner.prepare(logits, labels)
-        tally = self._tally_on(outputs.device)
+        prepared = self._scanner.prepare(logits, labels)
+        tally = self._tally_on(prepared.outputs.device)
         with self._lock:
             # Triton's interpreter adds the sound rows of a faulty batch, as a GPU does.
             interpreted = tally.words.is_cpu and self._scanner.backend == "triton"
             before = tally.words.clone() if interpreted else None
-            self._scanner.add(outputs, given, tally, self._rows)
+            self._scanner.add(prepared, tally, self._rows)
             try:
                 if tally.words.is_cpu:
-                    self._scanner.raise_fault(tally, outputs, given, self._rows)
+                    self._scanner.raise_fault(tally, prepared, self._rows)
             except ValueError:
                 tally.faults.zero_() if before is None else tally.words.copy_(before)
                 raise
-            self._rows += len(outputs)
+            self._rows += math.prod(prepared.positions)
+
+    def update_linear(
+        self, hidden: Tensor, weight: Tensor, labels: Array, *, bias: Tensor | None = None
+    ) -> None:
+        """`update(F.linear(hidden, weight, bias), labels)` with the classes last, a chunk at a time."""
+        if self._scanner.kind != "logits":
+            raise ValueError("a linear head gives logits, and this meter takes probabilities")
+        head = chunks.cast(chunks.checked_head(hidden, weight, bias))
+        flat = flat_labels(labels, (*hidden.shape[:-1], len(weight)), -1).to(hidden.device)
+        tally = self._tally_on(hidden.device)
+        waiting = self._zeros(tally.words.device)
+        first = self._rows
+        for rows, _, logits in chunks.logits_in_chunks(
+            head, chunks.counted_rows(flat, self._scanner.ignore_index)
+        ):
+            prepared = Prepared(logits, flat[rows], (len(logits),))
+            self._scanner.add(prepared, waiting, first)
+            if waiting.words.is_cpu and waiting.faults.any():
+                own = LAST_ROW - int(waiting.faults.max()) - first
+                number = own + rows.start if isinstance(rows, slice) else int(rows[own])
+                raise self._scanner.fault_in(waiting, prepared, own, number, hidden.shape[:-1])
+            first += len(logits)
+        with self._lock:
+            tally.add(waiting)
+            self._rows += len(flat)
 
     def merge(self, other: "Meter") -> Self:
         """Add the rows of a meter with the same settings."""
@@ -116,20 +147,25 @@ class Meter:
         }
         return Report.from_tally(tally, curves, self._scanner)
 
-    def tally_for_loss(self, device: torch.device, idk: bool) -> Tally:
+    def tally_for_loss(self, device: torch.device, idk: bool, ignore_index: int | None = None) -> Tally:
         """The bins that a loss's forward kernel fills."""
         scanner = self._scanner
         if idk != self.idk or scanner.kind != "logits" or scanner.temperature != 1:
             raise ValueError(
                 f"this loss fills a Meter(idk={idk}) of logits at temperature 1, not {self._settings()}"
             )
+        if scanner.ignore_index is not None and scanner.ignore_index != ignore_index:
+            raise ValueError(
+                f"the meter has ignore_index={scanner.ignore_index} and the loss {ignore_index}; "
+                "give both the same"
+            )
         return self._tally_on(device)
 
     def update_by_oracle(self, logits: Tensor, labels: Tensor, ignore_index: int) -> None:
-        """What a loss on the reference backend does in place of filling the bins itself."""
+        """Add 2-D logits as a loss would, without ignored and non-finite rows, but by the oracle."""
         logits = logits.detach()
-        counted = (labels != ignore_index) & has_softmax(logits, self.idk)
-        oracle.add_rows(logits, labels, self.idk, 1.0, self._tally_on(logits.device), counted)
+        counted = (labels != ignore_index) & oracle_scores.has_softmax(logits, self.idk)
+        oracle_scores.add_rows(logits, labels, ScoreSpec(self.idk), self._tally_on(logits.device), counted)
 
     def _settings(self) -> str:
         scanner = self._scanner

@@ -1,18 +1,29 @@
 """The one read of the logits that every metric starts from."""
 
-import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from numbers import Integral
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from socrates_fast.backends import Backend, check_backend, kernels, resolve
-from socrates_fast.metrics import inputs, oracle
+from socrates_fast.backends import Backend, check_backend, kernels, resolve_rows
+from socrates_fast.metrics import inputs
 from socrates_fast.metrics.inputs import Array, Kind
-from socrates_kernels.interface import LAST_ROW, Field, Tally, check_temperature
+from socrates_fast.rows import as_rows, positions_of, row_at
+from socrates_fast.torch_private import compiler_is_loaded
+from socrates_kernels.interface import LAST_ROW, ScoreSpec, Tally, check_temperature
 
 _untraced: dict[Callable, Callable] = {}  # Making a wrapper costs as much as scanning a small batch.
+
+
+class Prepared(NamedTuple):
+    """A model's outputs as rows, their flat labels if any, and the labels' own shape."""
+
+    outputs: Tensor
+    labels: Tensor | None
+    positions: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -23,11 +34,15 @@ class Scanner:
     kind: Kind
     temperature: float
     backend: Backend
+    class_dim: int = 1
+    ignore_index: int | None = None
 
     def __post_init__(self) -> None:
         inputs.check_options(self.idk, self.kind)
         check_temperature(self.temperature)
         check_backend(self.backend)
+        if self.ignore_index is not None and not isinstance(self.ignore_index, Integral):
+            raise ValueError(f"ignore_index is {self.ignore_index!r}; it must be a whole number, or None")
 
     def scan(
         self,
@@ -37,65 +52,82 @@ class Scanner:
         bins: int = 0,
         resolution: int = 0,
         full: bool = False,
-        keep: Collection[Field] = (),
-    ) -> tuple[Tally, dict[Field, Tensor]]:
-        """A fresh tally, on the CPU, and the per-row fields to `keep`. A faulty row is an error."""
-        outputs, given = self.prepare(values, labels)
-        if not len(outputs):
+        keep: Collection[str] = (),
+    ) -> tuple[Tally, dict[str, Tensor]]:
+        """A fresh tally, on the CPU, and the flat fields to `keep` of the rows that are not ignored."""
+        prepared = self.prepare(values, labels)
+        if not prepared.outputs.numel():
             raise ValueError("there are no rows")
-        tally = Tally.zeros(tally_device(outputs.device), int(bins), int(resolution), full)
-        return self._checked(outputs, given, tally, keep)
+        tally = Tally.zeros(tally_device(prepared.outputs.device), int(bins), int(resolution), full)
+        tally, fields = self._checked(prepared, tally, keep)
+        if self.ignore_index is None or prepared.labels is None:
+            return tally, fields
+        counted = prepared.labels != self.ignore_index
+        if not counted.any():
+            raise ValueError(f"there are no rows: every label is ignore_index, {self.ignore_index}")
+        return tally, {name: field[counted] for name, field in fields.items()}
 
-    def scan_unlabelled(self, values: Array, keep: Collection[Field]) -> dict[Field, Tensor]:
-        """The per-row fields to `keep`, of those that need no label."""
-        outputs = inputs.as_outputs(values, self.kind)
-        return self._checked(outputs, None, Tally.zeros(tally_device(outputs.device), 0, 0, False), keep)[1]
+    def fields(
+        self, values: Array, labels: Array | None, keep: Collection[str], first_row: int = 0
+    ) -> dict[str, Tensor]:
+        """The fields to `keep`, in the labels' shape. Those of an ignored row are arbitrary."""
+        prepared = self._unlabelled(values) if labels is None else self.prepare(values, labels)
+        tally = Tally.zeros(tally_device(prepared.outputs.device), 0, 0, False)
+        _, fields = self._checked(prepared, tally, keep, first_row)
+        return {name: field.view(prepared.positions) for name, field in fields.items()}
 
-    def prepare(self, values: Array, labels: Array) -> tuple[Tensor, Tensor]:
-        outputs = inputs.as_outputs(values, self.kind)
-        return outputs, inputs.as_integers(labels, len(outputs)).to(outputs.device)
+    def prepare(self, values: Array, labels: Array) -> Prepared:
+        outputs = inputs.as_outputs(values, self.kind, self.class_dim)
+        flat = inputs.flat_labels(labels, outputs.shape, self.class_dim).to(outputs.device)
+        return Prepared(as_rows(outputs, self.class_dim), flat, positions_of(outputs.shape, self.class_dim))
 
     def add(
-        self,
-        outputs: Tensor,
-        labels: Tensor | None,
-        tally: Tally,
-        first_row: int,
-        keep: Collection[Field] = (),
-    ) -> dict[Field, Tensor]:
-        """Add prepared rows to `tally`, with no host sync."""
-        logits = inputs.to_logits(outputs, self.kind)
-        idk, temperature = bool(self.idk), float(self.temperature)
-        name = resolve(self.backend, logits)
-        if not len(logits):
-            none = logits.new_zeros(0, dtype=torch.int64)
-            return oracle.add_rows(logits, none, idk, temperature, tally, none.bool(), keep)
-        tally = self._with_slack(tally, outputs.dtype)
-        score_rows = oracle.score_rows if name == "reference" else kernels(name).score_rows
-        if "torch._dynamo" in sys.modules:
+        self, prepared: Prepared, tally: Tally, first_row: int, keep: Collection[str] = ()
+    ) -> dict[str, Tensor]:
+        """Add the rows to `tally`, with no host sync."""
+        logits = inputs.to_logits(prepared.outputs, self.kind)
+        score_rows = kernels(resolve_rows(self.backend, logits)).score_rows
+        if compiler_is_loaded():
             # A launcher works on addresses, which cannot be traced. `is_compiling` would miss the frames that
             # torch.compile runs as they are, and whose callees it still traces.
             if score_rows not in _untraced:
                 _untraced[score_rows] = torch.compiler.disable(score_rows)
             score_rows = _untraced[score_rows]
-        return score_rows(logits, labels, idk, temperature, tally, first_row, keep)
+        ignore_index = None if self.ignore_index is None else int(self.ignore_index)
+        spec = ScoreSpec(bool(self.idk), float(self.temperature), ignore_index, first_row)
+        return score_rows(
+            logits, prepared.labels, spec, self._with_slack(tally, prepared.outputs.dtype), keep
+        )
 
-    def raise_fault(self, tally: Tally, outputs: Tensor, labels: Tensor | None, first_row: int) -> None:
-        """Name the first faulty row among `outputs`, if the tally marks one."""
+    def raise_fault(self, tally: Tally, prepared: Prepared, first_row: int) -> None:
+        """Name the first faulty one of these rows, if the tally marks one."""
+        if mark := max(tally.faults.tolist()):
+            own = LAST_ROW - mark - first_row
+            # A position is named within its batch, and a row within all batches.
+            number = own if len(prepared.positions) > 1 else first_row + own
+            raise self.fault_in(tally, prepared, own, number, prepared.positions)
+
+    def fault_in(
+        self, tally: Tally, prepared: Prepared, own: int, number: int, positions: Sequence[int]
+    ) -> ValueError:
+        """The error for row `own` of these, which the caller knows as `number` among `positions`."""
         no_softmax, bad_label = tally.faults.tolist()
-        row = LAST_ROW - max(no_softmax, bad_label)
-        if labels is not None and bad_label and bad_label >= no_softmax:
-            raise inputs.label_error(int(labels[row - first_row]), row, outputs.shape[1] - self.idk)
-        if no_softmax:
-            raise inputs.row_error(outputs[row - first_row], row, self.kind)
+        if prepared.labels is not None and bad_label >= no_softmax:
+            classes = prepared.outputs.shape[1] - self.idk
+            return inputs.label_error(int(prepared.labels[own]), number, classes, positions)
+        return inputs.row_error(row_at(prepared.outputs, own), number, self.kind, positions)
+
+    def _unlabelled(self, values: Array) -> Prepared:
+        outputs = inputs.as_outputs(values, self.kind, self.class_dim)
+        return Prepared(as_rows(outputs, self.class_dim), None, positions_of(outputs.shape, self.class_dim))
 
     def _checked(
-        self, outputs: Tensor, labels: Tensor | None, tally: Tally, keep: Collection[Field]
-    ) -> tuple[Tally, dict[Field, Tensor]]:
-        fields = self.add(outputs, labels, tally, 0, keep)
+        self, prepared: Prepared, tally: Tally, keep: Collection[str], first_row: int = 0
+    ) -> tuple[Tally, dict[str, Tensor]]:
+        fields = self.add(prepared, tally, first_row, keep)
         tally = tally.to("cpu")
-        self.raise_fault(tally, outputs, labels, 0)
-        return self._with_slack(tally, outputs.dtype), fields
+        self.raise_fault(tally, prepared, first_row)
+        return self._with_slack(tally, prepared.outputs.dtype), fields
 
     def _with_slack(self, tally: Tally, dtype: torch.dtype) -> Tally:
         """A probability on a bin's edge must stay there through its rounding, the log and the softmax."""

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from socrates_fast.metrics import COVERAGE_GRID, RiskCoverage, Score, evaluate, scores
-from socrates_fast.metrics.scores import score_names
 from socrates_fast.plots import history_plot, risk_coverage_plot
 from socrates_fast.predictions import load_predictions
 from socrates_fast.runs.groups import Group
 from socrates_fast.runs.run import Run, held_out
+from socrates_fast.score_table import score_names
 from socrates_fast.selection import fit_temperature
 
 _FIGURES = ("accuracy", "ece", "mce", "nll", "brier", "mean_idk")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from socrates_fast.metrics.scores import score_names
+from socrates_fast.score_table import score_names
 
 
 class Table(NamedTuple):

@@ -39,6 +39,12 @@ class Case:
         memory = self.logits.new_empty(0).set_(self.logits.untyped_storage()).to(device)
         return memory.as_strided(self.logits.shape, self.logits.stride(), self.logits.storage_offset())
 
+    def as_planes(self, device: str) -> Tensor:
+        """The logits as (samples, columns, pixels), with each column of a sample a plane."""
+        rows, width = self.logits.shape
+        samples = next((count for count in (3, 2) if rows % count == 0 and rows > count), 1)
+        return self.logits.to(device).reshape(samples, -1, width).transpose(1, 2).contiguous()
+
     def groups(self) -> dict[str, slice]:
         return {kind: slice(first, None, len(self.kinds)) for first, kind in enumerate(self.kinds)}
 
@@ -55,7 +61,8 @@ def hard_case(
     z = torch.randn(rows, width, generator=random)
     labels = torch.randint(width - 1, (rows,), generator=random)
     # The ends of a row are where a kernel's head, tail and masks can go wrong.
-    labels[::4], labels[1::4] = 0, width - 2
+    labels[::4] = 0
+    labels[1::4] = width - 2
     other = (labels + torch.randint(1, width, (rows,), generator=random)) % width
     spread = torch.rand(rows, generator=random)
     turns = torch.tensor([KINDS.index(kind) for kind in kinds])[torch.arange(rows) % len(kinds)]
@@ -73,7 +80,8 @@ def hard_case(
     z[of["tied"]] = z[of["tied"]].sign()
     dropped = torch.rand(len(of["masked"]), width, generator=random) < 0.5
     dropped[:, : width // 2] = True  # An online softmax then starts on whole blocks of −inf.
-    dropped[:, -1] = dropped[torch.arange(len(dropped)), labels[of["masked"]]] = False
+    dropped[:, -1] = False
+    dropped[torch.arange(len(dropped)), labels[of["masked"]]] = False
     z[of["masked"]] = z[of["masked"]].masked_fill(dropped, -torch.inf)
     z[of["shifted"]] = 4 * z[of["shifted"]] + torch.where(spread[of["shifted"], None] < 0.5, 1000, -1000)
     z[of["rising"]] += torch.linspace(-30, 30, width)  # An online softmax must rescale at every block.

@@ -36,7 +36,8 @@ class Engine:
         from socrates_kernels.cpu import CpuKernels
 
         shared: Any = kernels("cpu")
-        best, shared.native = shared.native, CpuKernels(self.instruction_set).native
+        best = shared.native
+        shared.native = CpuKernels(self.instruction_set).native
         try:
             yield
         finally:
@@ -45,7 +46,8 @@ class Engine:
 
 def find_engines() -> tuple[list[Engine], dict[str, str]]:
     """What can run here, and the reason for each backend that cannot."""
-    engines, skipped = [], {}
+    engines = []
+    skipped = {}
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if obstacle := obstacle_to("triton", torch.empty(0, device=device)):
         skipped["triton"] = obstacle

@@ -37,7 +37,8 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
         return inf
     if not actual.numel():
         return 0.0
-    dtype, rows = actual.dtype, len(torch.atleast_1d(actual))
+    dtype = actual.dtype
+    rows = len(torch.atleast_1d(actual))
     actual, expected = (x.detach().cpu().double().reshape(rows, -1) for x in (actual, expected))
     finite = expected.isfinite().all(1)
     if not torch.equal(finite, actual.isfinite().all(1)):
@@ -50,7 +51,8 @@ def largest_error(actual: Tensor, expected: Tensor) -> float:
     """The largest absolute error; relative for a value above 1, where float32 has fewer decimal places."""
     if actual.shape != expected.shape:
         return inf
-    actual, expected = actual.cpu().double(), expected.cpu().double()
+    actual = actual.cpu().double()
+    expected = expected.cpu().double()
     error = ((actual - expected).abs() / expected.abs().clamp(min=1)).masked_fill(actual == expected, 0)
     return float(error.nan_to_num(inf, inf).max()) if error.numel() else 0.0
 
@@ -59,7 +61,8 @@ def worst(findings: Iterable[Finding]) -> list[Finding]:
     """The largest error of each backend, check, quantity and dtype, with a backend's findings together."""
     kept: dict[str, dict[tuple[str, ...], Finding]] = {}
     for finding in findings:
-        own, key = kept.setdefault(finding.backend, {}), (finding.check, finding.quantity, finding.dtype)
+        own = kept.setdefault(finding.backend, {})
+        key = (finding.check, finding.quantity, finding.dtype)
         if key not in own or finding.error > own[key].error:
             own[key] = finding
     return [finding for own in kept.values() for finding in own.values()]

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from socrates_fast import losses, metrics, reference
-from socrates_fast.metrics.inputs import has_softmax
-from socrates_fast.metrics.scores import KEY_FIELDS, score_names
+from socrates_fast.backends.oracle_scores import has_softmax
+from socrates_fast.score_table import ROW_SCORES, SCORES, score_names
 from socrates_fast.verification.cases import Case
 from socrates_fast.verification.engines import Engine
 from socrates_fast.verification.findings import METRIC_TOLERANCE, TOLERANCES, Finding, largest_error
+from socrates_fast.verification.losses import IGNORED
 from socrates_kernels.interface import KEY_RANGE
 
-BINS, RESOLUTION = 15, 4096
+BINS = 15
+RESOLUTION = 4096
 KEY_TOLERANCE = TOLERANCES[torch.float32]
 _FIGURES = ("accuracy", "ece", "mce", "nll", "brier", "mean_idk", "ece_with_idk", "mce_with_idk")
 
@@ -25,15 +27,17 @@ def check_metrics(
     """Each row's prediction, scores and keys; then the exact report, and the meter's binned one."""
     settings: dict[str, Any] = {"idk": idk, "temperature": temperature}
     sound = has_softmax(case.logits, idk)
-    logits, labels = case.logits[sound], case.labels_for(idk)[sound]
+    logits = case.logits[sound]
+    labels = case.labels_for(idk)[sound]
     oracle = reference.row_scores(logits.double(), labels, **settings)
-    keys = torch.stack([getattr(oracle, KEY_FIELDS[name]) for name in score_names(idk)])
+    keys = torch.stack([getattr(oracle, f"{name}_key") for name in score_names(idk)])
     clear = _clear_rows(logits, labels, idk, temperature)
 
     def reports(z: Tensor, backend: Any) -> list[metrics.Report]:
         if not len(z):
             return []
-        y, meter = labels[clear].to(z.device), metrics.Meter(backend=backend, **settings)
+        y = labels[clear].to(z.device)
+        meter = metrics.Meter(backend=backend, **settings)
         meter.update(z, y)
         return [metrics.evaluate(z, y, backend=backend, **settings), meter.compute()]
 
@@ -56,33 +60,78 @@ def check_metrics(
             yield Finding(engine.name, "metrics", quantity, case.dtype, case.shape, error, tolerance)
 
 
+def check_requested_scores(case: Case, engines: Sequence[Engine], *, idk: bool) -> Iterator[Finding]:
+    """The scores that are computed only on request."""
+    logits = case.logits[has_softmax(case.logits, idk)]
+    for name in ROW_SCORES:
+        if not SCORES[name].on_request or logits.shape[1] - idk < SCORES[name].fewest_classes:
+            continue
+        expected = getattr(reference, f"{name}_key")(logits.double(), idk=idk)
+        request: dict[str, Any] = {name: True}
+        for engine in engines:
+            with engine.selected():
+                key = metrics.scores(
+                    logits.to(engine.device), idk=idk, backend=engine.backend, **request
+                ).key(name)
+            error = largest_error(key.double().sigmoid(), expected.sigmoid())
+            yield Finding(engine.name, name, "scores", case.dtype, case.shape, error, METRIC_TOLERANCE)
+            yield Finding(
+                engine.name, name, "keys", case.dtype, case.shape, largest_error(key, expected), KEY_TOLERANCE
+            )
+
+
+def check_planar_metrics(case: Case, engines: Sequence[Engine]) -> Iterator[Finding]:
+    """The report on the rows as pixels, some of them ignored."""
+    labels, counted = _judged_labels(case)
+    if not counted.any():
+        return
+    expected = metrics.evaluate(case.logits[counted].double(), labels[counted], idk=True, backend="reference")
+    for engine in engines:
+        planes = case.as_planes(engine.device)
+        with engine.selected():
+            got = metrics.evaluate(
+                planes, labels.view(len(planes), -1), idk=True, ignore_index=IGNORED, backend=engine.backend
+            )
+        for quantity, error, tolerance in _report_errors(got, expected):
+            yield Finding(engine.name, "planes", quantity, case.dtype, case.shape, error, tolerance)
+
+
 def check_loss_meter(case: Case, engines: Sequence[Engine]) -> Iterator[Finding]:
     """The report of a meter that a loss has filled."""
-    labels = case.labels_for(idk=True)
-    counted = has_softmax(case.logits, idk=True) & _clear_rows(case.logits, labels, True, 1.0)
+    labels, counted = _judged_labels(case)
     if not counted.any():
         return
     expected = metrics.Meter(idk=True, backend="reference")
     expected.update(case.logits[counted].double(), labels[counted])
     for engine in engines:
-        meter, criterion = metrics.Meter(idk=True), losses.SocratesLoss(len(labels), backend=engine.backend)
-        batch = (case.logits, labels.masked_fill(~counted, criterion.ignore_index), torch.arange(len(labels)))
+        meter = metrics.Meter(idk=True)
+        criterion = losses.SocratesLoss(len(labels), backend=engine.backend)
+        batch = (case.logits, labels, torch.arange(len(labels)))
         with engine.selected():
             criterion(*(tensor.to(engine.device) for tensor in batch), meter=meter)
         for quantity, error, tolerance in _report_errors(meter.compute(), expected.compute()):
             yield Finding(engine.name, "meter in a loss", quantity, case.dtype, case.shape, error, tolerance)
 
 
+def _judged_labels(case: Case) -> tuple[Tensor, Tensor]:
+    """For an idk model: the labels, ignored where a row cannot be judged, and which rows count."""
+    labels = case.labels_for(idk=True)
+    counted = has_softmax(case.logits, idk=True) & _clear_rows(case.logits, labels, True, 1.0)
+    return labels.masked_fill(~counted, IGNORED), counted
+
+
 def _clear_rows(logits: Tensor, labels: Tensor, idk: bool, temperature: float) -> Tensor:
     """Not within rounding of a bin's edge or of another row's key, where float32 may rightly differ."""
-    z, clear = logits.double(), torch.ones(len(logits), dtype=torch.bool)
+    z = logits.double()
+    clear = torch.ones(len(logits), dtype=torch.bool)
     rows = reference.row_scores(z, labels, idk=idk, temperature=temperature)
     for confidence in (rows.confidence, (z / temperature).softmax(1).amax(1)):
         edge = (confidence * BINS).round().clamp(1, BINS - 1) / BINS
         clear &= (confidence - edge).abs() > METRIC_TOLERANCE
-    (low, high), step = KEY_RANGE, (KEY_RANGE[1] - KEY_RANGE[0]) / RESOLUTION
+    low, high = KEY_RANGE
+    step = (high - low) / RESOLUTION
     for name in score_names(idk):
-        key, order = getattr(rows, KEY_FIELDS[name]).sort()
+        key, order = getattr(rows, f"{name}_key").sort()
         edge = (low + ((key - low) / step).round() * step).clamp(low, high)
         distance = torch.fmin((key - edge).abs(), key.diff(prepend=key.new_full((1,), -torch.inf)))
         clear[order[distance < 2 * KEY_TOLERANCE * key.abs().clamp(min=1)]] = False

@@ -1,23 +1,44 @@
 """Every check, on one case."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+from socrates_fast.loss_table import LOSSES
+from socrates_fast.verification import metrics
 from socrates_fast.verification.cases import Case
 from socrates_fast.verification.engines import Engine
 from socrates_fast.verification.findings import Finding
-from socrates_fast.verification.losses import check_loss, check_softmax
-from socrates_fast.verification.metrics import check_loss_meter, check_metrics
+from socrates_fast.verification.losses import check_head, check_loss, check_softmax
+from socrates_kernels.interface import DTYPES
+
+_OPTIONS: list[dict[str, Any]] = [
+    {},
+    {"reduction": "none", "weighted": True},
+    {"weighted": True},
+    {"reduction": "none"},
+    {"reduction": "none"},
+    {"reduction": "sum"},
+]
 
 
 def check_all(case: Case, engines: Sequence[Engine]) -> Iterator[Finding]:
-    """The losses share their reductions, weights and powers, so each option is given to some of them."""
-    yield from check_loss(case, engines, "socrates")
-    yield from check_loss(case, engines, "socrates authors", gamma=0.5, reduction="none", weighted=True)
-    yield from check_loss(case, engines, "sat", weighted=True)
-    yield from check_loss(case, engines, "gamblers", reduction="none")
-    yield from check_loss(case, engines, "focal", reduction="none")
-    yield from check_loss(case, engines, "warm-up", reduction="sum")
+    """Every loss on rows. The losses share all the rest, so there they take turns from case to case."""
+    for number, (name, entry) in enumerate(LOSSES.items()):
+        options = _OPTIONS[number % len(_OPTIONS)]
+        if number % 2 and "gamma" in entry.options:
+            options = options | {"gamma": 0.5}
+        yield from check_loss(case, engines, name, **options)
+
+    turn = case.logits.shape[1] + 2 * DTYPES.index(case.logits.dtype)
+    planar, smoothed, mixed, head = (list(LOSSES)[(turn + step) % len(LOSSES)] for step in range(4))
+    yield from check_loss(case, engines, planar, planar=True, per_sample=turn % 4 < 2)
+    yield from check_loss(case, engines, smoothed, label_smoothing=0.1, reduction="none", overwrite=True)
+    yield from check_loss(case, engines, mixed, mixed=True, weighted=True)
+    yield from check_head(case, engines, head)
+
     yield from check_softmax(case, engines)
-    yield from check_metrics(case, engines, idk=True)
-    yield from check_metrics(case, engines, idk=False, temperature=1.7)
-    yield from check_loss_meter(case, engines)
+    yield from metrics.check_metrics(case, engines, idk=True)
+    yield from metrics.check_metrics(case, engines, idk=False, temperature=1.7)
+    yield from metrics.check_requested_scores(case, engines, idk=turn % 2 == 0)
+    yield from metrics.check_planar_metrics(case, engines)
+    yield from metrics.check_loss_meter(case, engines)

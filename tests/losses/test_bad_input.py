@@ -73,7 +73,7 @@ def test_a_refused_batch_leaves_the_meter_alone(backend, device, tensor, row_a):
         ({"labels": torch.zeros(1, dtype=torch.int64)}, r"labels must have shape \(2,\)"),
         ({"labels": [0, 1]}, "labels must be a tensor"),
         ({"labels": torch.zeros(2, dtype=torch.int64, device="meta")}, "device.*labels on meta"),
-        ({"logits": torch.zeros(2, 3, 4)}, "2-D"),
+        ({"logits": torch.zeros(2, 3, 4)}, r"labels must have shape \(2, 4\), not \(2,\)"),
         ({"logits": torch.zeros(3)}, "2-D"),
         ({"logits": torch.zeros(2, 1)}, "1 columns"),
         ({"logits": torch.zeros(2, 3, dtype=torch.int64)}, "floating-point"),

@@ -9,9 +9,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import socrates_fast as sf
-from socrates_fast.losses import ops, specs
+from socrates_fast.losses import head, ops, specs
 from socrates_fast.losses.softmax import softmax_backward, softmax_forward
 from socrates_fast.verification import relative_error
+from socrates_kernels.interface import Batch
 
 MODULES = {
     "paper": lambda n, **options: sf.SocratesLoss(n, **options),
@@ -192,26 +193,23 @@ def test_metrics_inside_a_compiled_step(backend, device):
 def test_opcheck(backend, device):
     logits, labels = torch.randn(5, 4, device=device).T, torch.arange(4, device=device)
     tally = sf.Meter(idk=True, resolution=4).tally_for_loss(logits.device, True)
-    state = torch.rand(6, device=device), labels + 1, torch.rand(4, device=device), tally.words
+    full = Batch(labels, torch.rand(4, device=device), torch.rand(6, device=device), labels + 1)
     learnt, checked = logits.clone().requires_grad_(), set()
+    layer = logits, torch.randn(5, 5, device=device), None, torch.float32, [True, True, False]
 
     def check(op, *arguments):
         torch.library.opcheck(op, arguments)
         checked.add(op._qualname)
 
-    for given, reduction in (state, "mean"), ((None,) * 4, "none"):
-        arguments = (
-            logits,
-            labels,
-            *given,
-            backend,
-            *specs.socrates(2, 0.9, "paper", -100, reduction),
-            *tally[1:3],
-        )
-        check(ops.loss_forward, *arguments)
-    loss, saved = ops.loss_forward(*arguments)
-    check(ops.attach_loss, learnt, loss, saved, True, backend)
-    check(ops.loss_backward, logits, saved, torch.rand_like(loss), True, backend)
+    for batch, counts, reduction in (full, tally, "mean"), (Batch(labels), None, "none"):
+        spec = specs.checked("socrates", reduction=reduction, gamma=2, momentum=0.9)
+        call = ops.flattened(ops.Call(backend, batch, (4,), counts, spec))
+        check(ops.loss_forward, logits, *call)
+        check(head.head_forward, *layer, *call)
+    loss, saved = ops.loss_forward(logits, *call)
+    check(ops.attach_loss, learnt, loss, saved, backend, *spec)
+    check(ops.loss_backward, logits, saved, torch.rand_like(loss), backend, *spec)
+    check(head.head_backward, torch.rand_like(loss), *layer, *call)
     check(softmax_forward, learnt, 2.0, backend)
     check(softmax_backward, logits, torch.rand_like(logits), 2.0, backend)
     assert checked == {

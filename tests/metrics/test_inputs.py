@@ -107,7 +107,7 @@ def test_the_input_is_not_changed():
         ({"labels": None}, "labels must be numbers"),
         ({"logits": LOGITS[:, 0]}, "two for a binary model"),
         ({"logits": LOGITS[:, :1]}, "two for a binary model"),
-        ({"logits": LOGITS[None]}, "2-D"),
+        ({"logits": LOGITS[None]}, r"labels must have shape \(1, 3\), not \(4,\)"),
         ({"logits": LOGITS[:0], "labels": LABELS[:0]}, "no rows"),
         ({"idk": None}, "idk is None"),
         ({"kind": "probabilities"}, "kind is 'probabilities'"),

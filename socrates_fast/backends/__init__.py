@@ -1,6 +1,7 @@
 """The one place that chooses between the Triton kernels, the C++ kernels and the oracle."""
 
 import os
+import shutil
 import warnings
 from importlib.util import find_spec
 from typing import Literal, cast, get_args
@@ -8,13 +9,15 @@ from typing import Literal, cast, get_args
 import torch
 from torch import Tensor
 
+from socrates_fast.backends.oracle import OracleKernels
+from socrates_fast.torch_private import has_own_memory
 from socrates_kernels.interface import DTYPES, Kernels
 
 Backend = Literal["auto", "triton", "cpu", "reference"]
 Resolved = Literal["triton", "cpu", "reference"]
 
 _NAMES = get_args(Backend)
-_loaded: dict[str, Kernels] = {}
+_loaded: dict[str, Kernels] = {"reference": OracleKernels()}
 _missing: dict[str, str] = {}
 _warned: set[str] = set()
 
@@ -26,6 +29,10 @@ except ImportError as error:
     _missing["cpu"] = f"the C++ extension is missing ({error}); reinstall socrates-fast with a C++ compiler"
 if find_spec("triton") is None:
     _missing["triton"] = "Triton is not installed"
+elif os.environ.get("TRITON_INTERPRET") != "1" and not any(
+    map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])
+):
+    _missing["triton"] = "Triton needs a C compiler at run time; install gcc or clang, or name one in CC"
 
 
 def backend_for(tensor: Tensor) -> Resolved:
@@ -34,11 +41,16 @@ def backend_for(tensor: Tensor) -> Resolved:
     if tensor.dtype not in DTYPES:
         return "reference"
     if name not in _missing:
-        return name
+        return name if type(tensor) is Tensor or is_readable(tensor) else "reference"
     if not torch.compiler.is_compiling() and name not in _warned:
         _warned.add(name)
         warnings.warn(f"using the slow reference backend, because {_missing[name]}", stacklevel=2)
     return "reference"
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether a kernel may take its address. While compiling, a stand-in speaks for a plain tensor."""
+    return torch.compiler.is_compiling() or has_own_memory(tensor)
 
 
 def check_backend(backend: str) -> None:
@@ -56,6 +68,16 @@ def resolve(backend: Backend, tensor: Tensor) -> Resolved:
     return backend
 
 
+def resolve_rows(backend: Backend, rows: Tensor) -> Resolved:
+    """`resolve` for the rows at hand. With none, or a single column, there is nothing to launch."""
+    name = resolve(backend, rows)
+    return name if rows.numel() and rows.shape[1] > 1 else "reference"
+
+
+def takes_dtype(backend: Resolved, dtype: torch.dtype) -> bool:
+    return dtype in DTYPES or backend == "reference"
+
+
 def obstacle_to(backend: Resolved, tensor: Tensor) -> str | None:
     """Why `backend` cannot run on this tensor, if it cannot."""
     if backend == "reference":
@@ -64,6 +86,8 @@ def obstacle_to(backend: Resolved, tensor: Tensor) -> str | None:
         return _missing[backend]
     if tensor.dtype not in DTYPES:
         return f"it takes float32, float16 or bfloat16, not {tensor.dtype}"
+    if not is_readable(tensor):
+        return f"a {type(tensor).__name__} has no memory of its own; pass the local tensor"
     if backend == "cpu":
         return None if tensor.is_cpu else f"the logits are on {tensor.device}"
     if tensor.is_cuda or (tensor.is_cpu and os.environ.get("TRITON_INTERPRET") == "1"):
@@ -72,7 +96,7 @@ def obstacle_to(backend: Resolved, tensor: Tensor) -> str | None:
 
 
 def kernels(backend: str) -> Kernels:
-    """The kernels of "cpu" or "triton". Triton is imported on first use, which takes half a second."""
+    """A backend by its resolved name. Triton is imported on first use, which takes half a second."""
     if backend not in _loaded:
         from socrates_kernels.gpu import GpuKernels
 
