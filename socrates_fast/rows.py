@@ -32,19 +32,19 @@ def as_rows(logits: Tensor, class_dim: int) -> Tensor:
     Only positions that take three or more strides to walk, such as a crop of a batch of images, are copied.
     """
     dim = class_dim % logits.ndim
-    if logits.ndim == 2:
-        return logits if dim else logits.T
+    if logits.ndim == 2 and dim == 1:
+        return logits
     columns = logits.shape[dim]
     last = logits.movedim(dim, -1)
     rows = math.prod(last.shape[:-1])
     runs, stride = _runs(last.shape[:-1], last.stride()[:-1])
-    if not rows or (len(runs) < 2 and (stride != 1 or last.stride(-1) == 1)):
+    along_memory = last.stride(-1) == 1
+    if not rows or (len(runs) < 2 and (along_memory or stride != 1)) or (len(runs) > 2 and along_memory):
         return last.reshape(rows, columns)
-    if len(runs) < 3:
-        return last.view(-1, runs[-1], columns).transpose(1, 2)
-    if last.stride(-1) == 1:
-        return last.reshape(rows, columns)
-    return logits.reshape(math.prod(logits.shape[:dim]), columns, -1)
+    plane = math.prod(logits.shape[dim + 1 :])
+    if len(runs) > 2 or runs[-1] == plane:
+        return logits.reshape(rows // plane, columns, plane)
+    return last.view(-1, runs[-1], columns).transpose(1, 2)
 
 
 def as_matrix(rows: Tensor) -> Tensor:

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from socrates_fast.backends import kernels
 from socrates_fast.losses.values import range_error, with_peaks
+from socrates_fast.torch_private import is_tracing
 from socrates_kernels.interface import NONE, Batch, LossSpec, OutOfRange, Tally, count_rows, fresh_like
 
 SPEC_SCHEMA = ", ".join(f"{kind.__name__} {name}" for name, kind in LossSpec.__annotations__.items())
 CALL_SCHEMA = (
     "str backend, Tensor labels, Tensor? class_weight, Tensor(a!)? targets, Tensor? index, SymInt span, "
-    f"SymInt[] positions, Tensor(b!)? words, SymInt bins, SymInt resolution, {SPEC_SCHEMA}"
+    f"SymInt[]? positions, Tensor(b!)? words, SymInt bins, SymInt resolution, {SPEC_SCHEMA}"
 )
 
 
@@ -37,13 +38,15 @@ def flattened(call: Call) -> tuple:
     batch = call.batch
     tally = (None, 0, 0) if call.tally is None else (call.tally.words, call.tally.bins, call.tally.resolution)
     tensors = (batch.labels, batch.weight, batch.targets, batch.index)
-    return (call.backend, *tensors, batch.span, list(call.positions), *tally, *call.spec)
+    # `torch.jit.trace` takes no list of sizes, and a single dimension is not worth naming.
+    positions = list(call.positions) if len(call.positions) > 1 and not is_tracing() else None
+    return (call.backend, *tensors, batch.span, positions, *tally, *call.spec)
 
 
 def named(flat: Sequence[Any]) -> Call:
     backend, labels, weight, targets, index, span, positions, words, bins, resolution, *spec = flat
     tally = None if words is None else Tally(words, bins, resolution, True, 0.0)
-    return Call(backend, Batch(labels, weight, targets, index, span), positions, tally, LossSpec(*spec))
+    return Call(backend, Batch(labels, weight, targets, index, span), positions or (), tally, LossSpec(*spec))
 
 
 def traced_loss(

@@ -60,7 +60,9 @@ def weighted(weight: Tensor, log_p: Tensor) -> Tensor:
 def mean_log_p(z: Tensor, classes: int) -> Tensor:
     """−S, the mean of ln p_j over the real classes. Dividing first keeps huge negative masks finite."""
     top = z.argmax(1)
-    return ((z[:, :classes] - z.gather(1, top[:, None])) / classes).sum(1) + probability(z, top).log
+    # The top's own 0 is a constant, or its gradients of +1 and −1 would swamp that of ln p.
+    behind = (z - z.gather(1, top[:, None])).scatter(1, top[:, None], 0)
+    return (behind[:, :classes] / classes).sum(1) + probability(z, top).log
 
 
 def socrates(z: Tensor, y: Tensor, target: Target, options: Options, *, constant_alpha: bool) -> Tensor:

@@ -30,7 +30,7 @@ def any_loss(request, backend):
     def call(logits, labels, **options):
         if request.param in ("gamblers", "focal"):
             return getattr(sf, f"{request.param}_loss")(logits, labels, backend=backend, **options)
-        targets = torch.full((len(logits),), 0.7, device=logits.device)
+        targets = torch.full_like(logits[:, 0], 0.7, dtype=torch.float32).detach().contiguous()
         if request.param == "sat":
             return sf.sat_loss(logits, labels, targets, backend=backend, **options)
         return sf.socrates_loss(logits, labels, targets, variant=request.param, backend=backend, **options)

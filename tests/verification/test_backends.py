@@ -9,9 +9,12 @@ from socrates_fast.verification import (
     LOSSES,
     Case,
     Engine,
+    check_head,
     check_loss,
     check_loss_meter,
     check_metrics,
+    check_planar_metrics,
+    check_requested_scores,
     check_softmax,
     hard_case,
 )
@@ -97,6 +100,7 @@ def test_each_loss_with_each_reduction(engines, name, reduction):
         ("socrates authors", {"gamma": 3.0, "momentum": 1e-6}),
         ("sat", {"momentum": 0.1, "ignore_index": 3}),
         ("gamblers", {"reward": 1.0}),
+        ("gamblers", {"reward": 0.5}),
         ("gamblers", {"reward": 1000.0, "ignore_index": 2**40}),
         ("focal", {"gamma": 0.5, "ignore_index": 0}),
     ],
@@ -123,3 +127,47 @@ def test_metrics_of_one_real_class_and_of_many_rows(engines, rows, width, idk):
 @pytest.mark.parametrize(("rows", "width"), [(27, 2), (128, 11), (1201, 11), (131, 101), (10, 259)])
 def test_a_meter_filled_by_a_loss(engines, rows, width):
     assert not misses(check_loss_meter(hard_case(rows, width), engines))
+
+
+@pytest.mark.parametrize("reward", [1.0, 1.001])
+def test_gamblers_at_a_reward_near_1(engines, reward):
+    logits = torch.tensor([[0, -20, d] for d in torch.linspace(-4, 4, 9).tolist()])
+    for row in logits[:: 4 if engines[0].interpreted else 1]:
+        case = Case(row[None], torch.tensor([0]), ("own",))
+        assert not misses(check_loss(case, engines, "gamblers", reward=reward, reduction="none"))
+
+
+# Between them, each loss meets each option, and each option narrow and wide rows, every dtype and reduction.
+SHAPED = [
+    {"planar": True, "per_sample": True},
+    {"planar": True, "label_smoothing": 0.2, "overwrite": True},
+    {"label_smoothing": 0.1},
+    {"mixed": True, "weighted": True},
+    {"mixed": True, "planar": True},
+]
+
+
+@pytest.mark.parametrize("options", SHAPED, ids=lambda options: "-".join(options))
+@pytest.mark.parametrize("name", LOSSES)
+def test_planes_smoothing_and_mixing(engines, name, options):
+    turn = list(LOSSES).index(name) + SHAPED.index(options)
+    if engines[0].interpreted and turn % 3 != 1 and (name, options) != ("socrates authors", SHAPED[3]):
+        pytest.skip("in the interpreter the losses take turns")
+    width = (3, 4, 11, 37, 151, 2)[(turn + SHAPED.index(options)) % 6]
+    case = hard_case(27 if engines[0].interpreted else 603, width, (*DTYPES, torch.float32)[turn % 4], turn)
+    assert not misses(check_loss(case, engines, name, reduction=REDUCTIONS[turn % 5 % 3], **options))
+
+
+@pytest.mark.parametrize("options", [{"label_smoothing": 0.1}, {"mixed": True}], ids=str)
+def test_soft_labels_over_several_blocks(engines, options):
+    assert not misses(
+        check_loss(hard_case(9, 2101), engines, "socrates authors", reduction="none", **options)
+    )
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(5, torch.float32), (151, torch.bfloat16)], ids=str)
+def test_planar_metrics_pnorm_and_the_head(engines, width, dtype):
+    case = hard_case(27, width, dtype)
+    assert not misses(check_planar_metrics(case, engines))
+    assert not misses(check_requested_scores(case, engines, idk=width == 5))
+    assert not misses(check_head(case, engines, "socrates"))
