@@ -17,13 +17,12 @@ def test_the_same_rules_fields_and_constants(instruction_set):
     assert rules.split(",") == list(LOSSES)
     assert tuples.pop("Fields").split(",") == list(interface.FIELDS)
     for name, fields in tuples.items():
-        assert tuple(fields.split(",")) == getattr(cpu, name)._fields
+        assert tuple(fields.split(",")) == getattr(interface, name)._fields
     assert constants == {
         **{
             name: getattr(interface, name)
             for name in ("MEAN", "SUM", "NONE", "FLAT", "SUM_TOLERANCE", "LAST_ROW")
         },
-        **{str(dtype).removeprefix("torch.").upper(): code for code, dtype in enumerate(interface.DTYPES)},
         **dict(zip(("KEY_LOW", "KEY_HIGH"), interface.KEY_RANGE, strict=True)),
         "BLOCK": cpu.BLOCK,
     }

@@ -3,14 +3,13 @@
 from collections.abc import Collection
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, get_num_threads
 
 from socrates_kernels.interface import (
-    DTYPES,
     FIELDS,
     NONE,
     Batch,
@@ -30,30 +29,9 @@ _RUNNABLE = import_module(f"{__name__}._baseline").instruction_sets()
 INSTRUCTION_SETS: tuple[str, ...] = tuple(name for name in _RUNNABLE if find_spec(f"{__name__}._{name}"))
 BLOCK = 2048  # The columns that the scan takes at a time.
 
-_DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 # At batch 128 the host is the whole cost, and copying a dtype and a device is cheaper than naming them.
 _FLOAT = torch.empty((), dtype=torch.float32, device="cpu")
 _WORD = torch.empty((), dtype=torch.int32, device="cpu")
-
-
-class View(NamedTuple):
-    tensor: Tensor
-    dtype: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    planar: bool
-
-
-class Results(NamedTuple):
-    """What a forward pass writes: the loss, and either `saved` or the gradient itself."""
-
-    loss: Tensor | None
-    saved: Tensor | None
-    gradient: Tensor | None
-
-
-def view_of(rows: Tensor) -> View:
-    return View(rows, _DTYPE_CODES[rows.dtype], rows.shape, rows.stride(), is_planar(rows))
 
 
 class CpuKernels:
@@ -68,7 +46,7 @@ class CpuKernels:
         rows = count_rows(labels)
         numbers = labels.new_empty(2, rows, dtype=torch.int64)
         mixed = Mixed(numbers[0], numbers[1], _FLOAT.new_empty(rows, 3))
-        self.native.read_mixed(view_of(labels.float()), classes, mixed, get_num_threads())
+        self.native.read_mixed(labels.float(), classes, mixed, get_num_threads())
         return mixed
 
     def saved_size(self, rows: int, spec: LossSpec) -> int:
@@ -82,9 +60,8 @@ class CpuKernels:
         saved = _WORD.new_empty(self.saved_size(rows, spec))
         moved = _FLOAT.new_empty(0 if batch.targets is None else rows)
         pending = Pending(moved, _FLOAT.new_empty(1, 2, dtype=torch.float64))
-        results = Results(losses, saved, None)
         if not self.native.loss_rows(
-            view_of(logits), batch, spec, tally, results, pending, get_num_threads()
+            logits, batch, spec, tally, losses, saved, None, pending, get_num_threads()
         ):
             raise OutOfRange
         return losses, saved, pending
@@ -99,8 +76,7 @@ class CpuKernels:
         rows = batch.labels.numel()
         loss = _FLOAT.new_empty(rows) if spec.reduction == NONE else torch.empty_like(_FLOAT)
         saved = _WORD.new_empty(self.saved_size(rows, spec))
-        results = Results(loss, saved, None)
-        if not self.native.loss_forward(view_of(logits), batch, spec, tally, results, get_num_threads()):
+        if not self.native.loss_forward(logits, batch, spec, tally, loss, saved, None, get_num_threads()):
             raise OutOfRange
         return loss, saved
 
@@ -113,13 +89,11 @@ class CpuKernels:
         """
         if logits.dtype != torch.float32 or spec.reduction == NONE:
             return None
-        view = view_of(logits)
-        if not view.planar and (len(view.shape) == 3 or view.shape[1] > BLOCK):
+        if logits.shape[1] > BLOCK if logits.ndim == 2 else not is_planar(logits):
             return None
         loss = torch.empty_like(_FLOAT)
         gradient = fresh_like(logits)
-        results = Results(loss, None, gradient)
-        if not self.native.loss_forward(view, batch, spec, tally, results, get_num_threads()):
+        if not self.native.loss_forward(logits, batch, spec, tally, loss, None, gradient, get_num_threads()):
             raise OutOfRange
         return loss, gradient
 
@@ -127,18 +101,16 @@ class CpuKernels:
         self, logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec, out: Tensor
     ) -> None:
         stride = upstream.stride(0) if upstream.ndim else 0
-        self.native.loss_backward(
-            view_of(logits), saved, upstream, stride, spec, view_of(out), get_num_threads()
-        )
+        self.native.loss_backward(logits, saved, upstream, stride, spec, out, get_num_threads())
 
     def softmax_forward(self, logits: Tensor, temperature: float) -> Tensor:
         probabilities = fresh_like(logits)
-        self.native.softmax_forward(view_of(logits), temperature, probabilities, get_num_threads())
+        self.native.softmax_forward(logits, temperature, probabilities, get_num_threads())
         return probabilities
 
     def softmax_backward(self, logits: Tensor, upstream: Tensor, temperature: float) -> Tensor:
         gradient = fresh_like(logits)
-        self.native.softmax_backward(view_of(logits), upstream, temperature, gradient, get_num_threads())
+        self.native.softmax_backward(logits, upstream, temperature, gradient, get_num_threads())
         return gradient
 
     def score_rows(
@@ -146,7 +118,7 @@ class CpuKernels:
     ) -> dict[str, Tensor]:
         fields = {name: logits.new_empty(count_rows(logits), dtype=FIELDS[name]) for name in keep}
         places = tuple(map(fields.get, FIELDS))
-        self.native.score_rows(view_of(logits), labels, spec, tally, places, get_num_threads())
+        self.native.score_rows(logits, labels, spec, tally, places, get_num_threads())
         return fields
 
     def curve_points(self, key: Tensor, correct: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -13,7 +13,22 @@ struct PythonError {};  // The exception has been set.
   throw PythonError{};
 }
 
-inline PyObject *DATA_PTR, *NUMEL;  // names of a tensor's methods
+// A tensor is read through its Python attributes, so the extension needs no header of torch.
+inline struct {
+  PyObject *data_ptr, *numel, *shape, *stride, *dtype;
+  PyObject* dtypes[3];  // by Dtype
+
+  bool load() {
+    PyObject* torch = PyImport_ImportModule("torch");
+    if (!torch) return false;
+    auto of_torch = [&](const char* name) { return PyObject_GetAttrString(torch, name); };
+    dtypes[FLOAT32] = of_torch("float32"), dtypes[FLOAT16] = of_torch("float16"), dtypes[BFLOAT16] = of_torch("bfloat16");
+    Py_DECREF(torch);
+    auto intern = PyUnicode_InternFromString;
+    data_ptr = intern("data_ptr"), numel = intern("numel"), shape = intern("shape"), stride = intern("stride"), dtype = intern("dtype");
+    return !PyErr_Occurred();
+  }
+} names;
 
 inline int64_t call_for_integer(PyObject* tensor, PyObject* method) {
   PyObject* result = PyObject_CallMethodObjArgs(tensor, method, nullptr);
@@ -32,20 +47,36 @@ inline void convert(PyObject* item, const char*, std::optional<int64_t>& to) {
 // None is a tensor that was left out. Address 0 is one without memory, such as a fake tensor.
 template <class T>
 void convert(PyObject* item, const char* name, T*& to) {
-  to = item == Py_None ? nullptr : reinterpret_cast<T*>(call_for_integer(item, DATA_PTR));
+  to = item == Py_None ? nullptr : reinterpret_cast<T*>(call_for_integer(item, names.data_ptr));
   if (item != Py_None && !to) fail(PyExc_ValueError, "the tensor %s has no memory behind it", name);
 }
 
 template <class T>
 void convert(PyObject* item, const char* name, Counted<T>& to) {
-  to = {nullptr, item == Py_None ? 0 : call_for_integer(item, NUMEL)};
+  to = {nullptr, item == Py_None ? 0 : call_for_integer(item, names.numel)};
   if (to.size) convert(item, name, to.data);
 }
 
-inline void convert(PyObject* item, const char* name, Dimensions& to) {
-  to.count = PyTuple_Check(item) ? PyTuple_Size(item) : 0;
-  if (to.count != 2 && to.count != 3) fail(PyExc_TypeError, "%s must be a tuple of two or three numbers", name);
-  for (int i = 0; i < to.count; i++) to.each[i] = PyLong_AsLongLong(PyTuple_GetItem(item, i));
+// Takes a new reference to a shape or to strides, and returns their number.
+inline int read_dimensions(PyObject* tuple, const char* name, int64_t* to) {
+  if (!tuple) throw PythonError{};
+  const int count = PyTuple_Check(tuple) ? int(PyTuple_Size(tuple)) : 0;
+  for (int i = 0; i < count && i < 3; i++) to[i] = PyLong_AsLongLong(PyTuple_GetItem(tuple, i));
+  Py_DECREF(tuple);
+  if (count != 2 && count != 3) fail(PyExc_ValueError, "%s must have two or three dimensions", name);
+  return count;
+}
+
+inline void convert(PyObject* item, const char* name, View& to) {
+  convert(item, name, to.data);
+  to.dimensions = read_dimensions(PyObject_GetAttr(item, names.shape), name, to.shape);
+  read_dimensions(PyObject_CallMethodObjArgs(item, names.stride, nullptr), name, to.strides);
+  PyObject* dtype = PyObject_GetAttr(item, names.dtype);
+  if (!dtype) throw PythonError{};
+  const auto code = std::find(names.dtypes, names.dtypes + 3, dtype) - names.dtypes;
+  Py_DECREF(dtype);
+  if (code == 3) fail(PyExc_TypeError, "%s must be float32, float16 or bfloat16", name);
+  to.dtype = Dtype(code);
 }
 
 inline void convert(PyObject* item, const char*, const Rule*& to) {

@@ -94,6 +94,29 @@ INLINE void store_pair(BFloat16* to, Pair x) {
   write(to, round_upper_half(x.first) >> 16 | (round_upper_half(x.second) & 0xffff0000));
 }
 
+// Runs of four lanes, `step` elements apart in memory. Loads and stores place them with no shuffle.
+INLINE Floats load_fours(const float* from, [[maybe_unused]] int64_t step) {
+#if defined(__AVX512F__)
+  __m512 x = _mm512_insertf32x4(_mm512_castps128_ps512(_mm_loadu_ps(from)), _mm_loadu_ps(from + step), 1);
+  return _mm512_insertf32x4(_mm512_insertf32x4(x, _mm_loadu_ps(from + 2 * step), 2), _mm_loadu_ps(from + 3 * step), 3);
+#elif defined(__AVX2__)
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(from)), _mm_loadu_ps(from + step), 1);
+#else
+  return load(from);
+#endif
+}
+
+template <int RUN>
+INLINE void store_four(float* to, Floats x) {
+#if defined(__AVX512F__)
+  _mm_storeu_ps(to, _mm512_extractf32x4_ps(x, RUN));
+#elif defined(__AVX2__)
+  _mm_storeu_ps(to, _mm256_extractf128_ps(x, RUN));
+#else
+  store(to, x);
+#endif
+}
+
 // The first `count` lanes only, for where a whole vector would leave the tensor.
 template <class T>
 INLINE Floats load_some(const T* from, int64_t count) {

@@ -28,13 +28,15 @@ INLINE void save_group(float* saved, int64_t rows, int count, const RowGradient&
 }
 
 INLINE RowGradient restore_group(const float* saved, int64_t rows, int count, Floats factor, const LossSpec& spec) {
-  RowGradient g{};
+  RowGradient g;
+  g.floor = g.at_rival = g.at_other = ZERO, g.rival = g.other = Ints{};
   for_each_plane(g, spec, [&](int plane, auto& values) __attribute__((always_inline)) {
     values = std::decay_t<decltype(values)>(load_some(saved + plane * rows, count));
   });
-  for (Floats* values : {&g.scale, &g.at_label, &g.at_idk}) *values = plain_nans(factor * *values);
-  if (spec.rule->needs_rival) g.at_rival = plain_nans(factor * g.at_rival);
-  if (spec.soft()) g.floor = plain_nans(factor * g.floor), g.at_other = plain_nans(factor * g.at_other);
+  auto scale = [&](Floats& values) __attribute__((always_inline)) { values = plain_nans(factor * values); };
+  scale(g.scale), scale(g.at_label), scale(g.at_idk);
+  if (spec.rule->needs_rival) scale(g.at_rival);
+  if (spec.soft()) scale(g.floor), scale(g.at_other);
   return g;
 }
 
@@ -54,15 +56,23 @@ INLINE void put_specials(const Tile& tile, int group, int64_t columns, const Row
 }
 
 template <class T>
-INLINE void put_specials(T* rows, int64_t row_stride, int count, int64_t columns, const RowGradient& g, const LossSpec& spec) {
-  auto put = [&](const Ints& column, const Floats& values) __attribute__((always_inline)) {
-    T rounded[LANES];
-    store(rounded, values);
-    for (int lane = 0; lane < count; lane++)
-      if (uint32_t(column[lane]) < columns) rows[lane * row_stride + column[lane]] = rounded[lane];
+INLINE void put_specials(T* rows, int64_t row_stride, int count, int64_t columns, const RowGradient& g, const LossSpec& spec,
+                         bool with_idk) {
+  T rounded[LANES];
+  int32_t column[LANES];
+  auto for_each_row = [&](auto put) __attribute__((always_inline)) {
+    if (count < LANES) for (int lane = 0; lane < count; lane++) put(lane);
+    else for (int lane = 0; lane < LANES; lane++) put(lane);
   };
-  for_each_special(g, spec, put);
-  if (spec.idk) put(splat_int(int32_t(columns - 1)), g.at_idk);
+  for_each_special(g, spec, [&](const Ints& wanted, const Floats& values) __attribute__((always_inline)) {
+    store(rounded, values), write(column, wanted);
+    for_each_row([&](int lane) {
+      if (uint32_t(column[lane]) < columns) rows[lane * row_stride + column[lane]] = rounded[lane];
+    });
+  });
+  if (!with_idk) return;
+  store(rounded, g.at_idk);
+  for_each_row([&](int lane) { rows[lane * row_stride + columns - 1] = rounded[lane]; });
 }
 
 // An ignored row may hold NaN, which must not meet its scale of 0.
@@ -78,14 +88,22 @@ inline void write_kept(const Tile& tile, const Matrix<float>& out, int64_t first
   for (int group = 0; group * LANES < count; group++) {
     const RowResults& r = results[group];
     const Floats floor = spec.soft() ? r.gradient.floor : ZERO, at_top = r.at_top, at_second = r.at_second;
-    if (by_lane(out)) {
-      Floats* e = tile[group];
+    Floats* e = by_lane(out) ? tile[group] : nullptr;
+    if (out.planar) {
+#pragma GCC unroll 2
       for (int64_t j = 0; j < classes; j++) e[j] = from_kept(e[j], at_top, at_second, floor);
       put_specials(tile, group, columns, r.gradient, spec);
       continue;
     }
     float* rows = out.row(first + group * LANES);
     const int some = std::min(LANES, count - group * LANES);
+    if (by_lane(out)) {
+      store_columns(rows, columns, some, limit, [&, at_idk = r.gradient.at_idk](int64_t j) __attribute__((always_inline)) {
+        return j < classes ? from_kept(e[j], at_top, at_second, floor) : at_idk;
+      });
+      put_specials(rows, columns, some, columns, r.gradient, spec, false);
+      continue;
+    }
     for (int lane = 0; lane < some; lane++) {
       auto finish = [top = splat(at_top[lane]), second = splat(at_second[lane]), less = splat(floor[lane])](Floats e) {
         return from_kept(e, top, second, less);
@@ -96,9 +114,9 @@ inline void write_kept(const Tile& tile, const Matrix<float>& out, int64_t first
       for (int64_t j = 0; j + LANES <= classes; j += LANES) store(row + j, finish(load(row + j)));
       store(row + classes - LANES, finish(last));
     }
-    put_specials(rows, columns, some, columns, r.gradient, spec);
+    put_specials(rows, columns, some, columns, r.gradient, spec, spec.idk);
   }
-  if (by_lane(out)) tile.store_rows(out, first, count, limit);
+  if (out.planar) tile.store_planes(out, first, count);
 }
 
 struct Upstream {
@@ -130,7 +148,7 @@ void loss_backward(const Matrix<const T>& logits, const float* saved, Upstream u
         for (int64_t j = 0; j < columns - spec.idk; j++) z[j] = from_logits(z[j], g.peak, g.scale, g.floor);
         put_specials(tile, group, columns, g, spec);
       }
-      tile.store_rows(out, first, count, static_cast<T*>(nullptr));
+      tile.store_planes(out, first, count);
     });
   };
   auto along_rows = [&](int64_t begin, int64_t end) {
@@ -152,7 +170,7 @@ void loss_backward(const Matrix<const T>& logits, const float* saved, Upstream u
           else sweep_row(reader, reader.contiguous(from + lane * logits.row_stride), columns, row, row + columns,
                          [&](Floats z) { return from_logits(z, peak, scale, floor); });
         }
-      put_specials(to, out.row_stride, count, columns, g, spec);
+      put_specials(to, out.row_stride, count, columns, g, spec, spec.idk);
     });
   };
   for_each_share(rows, count_shares(rows, columns, threads), threads, [&](int, int64_t begin, int64_t end) {

@@ -1,4 +1,4 @@
-// The values of socrates_kernels/interface.py and cpu/__init__.py. Each `fields` lists its tuple's, in order.
+// The values of socrates_kernels/interface.py. Each `fields` lists its tuple's, in order.
 #pragma once
 #include <cstdint>
 #include <optional>
@@ -20,19 +20,14 @@ struct Counted {
   int64_t size;
 };
 
-// A shape, or strides.
-struct Dimensions {
-  int64_t count, each[3];
-};
-
+// A tensor of logits, or of their shape, as the binding reads it.
 struct View {
-  void* tensor;
-  int64_t dtype;
-  Dimensions shape, strides;
-  int64_t planar;
+  void* data;
+  Dtype dtype;
+  int dimensions;
+  int64_t shape[3], strides[3];
 
-  template <class Visit>
-  void fields(Visit& visit) { FIELD(tensor), FIELD(dtype), FIELD(shape), FIELD(strides), FIELD(planar); }
+  bool planar() const { return dimensions == 3 && strides[2] == 1 && strides[1] != 1; }
 };
 
 struct LossSpec {
@@ -78,14 +73,6 @@ struct Pending {
 
   template <class Visit>
   void fields(Visit& visit) { FIELD(moved), FIELD(sums); }
-};
-
-// What a forward pass writes: the loss, and either `saved` or the gradient itself.
-struct Results {
-  float *loss, *saved, *gradient;
-
-  template <class Visit>
-  void fields(Visit& visit) { FIELD(loss), FIELD(saved), FIELD(gradient); }
 };
 
 struct ScoreSpec {

@@ -6,6 +6,11 @@
 #include "scores.h"
 #include "targets.h"
 
+// What a forward pass writes: the loss, and either `saved` or the gradient itself.
+struct Results {
+  float *loss, *saved, *gradient;
+};
+
 struct LossSums {
   double loss = 0, weight = 0;
   bool out_of_range = false;
@@ -92,12 +97,12 @@ LossSums loss_rows(const Matrix<const T>& logits, const Batch& batch, const Loss
     RowResults results[MOST_GROUPS];
     Ints swapped[MOST_GROUPS], out_of_range{};
     float t[MOST_GROUPS * LANES] = {};
-    const TileWork work{spec, classes, factor, scans, inputs, results};
+    TileWork work{spec, classes, factor, scans, inputs, results, batch.targets.data};
     LaneSums loss, weight;
 
     logits.for_each_tile(begin, end, tile_rows(logits), [&](int64_t first, int count) {
       const int groups = count_groups(count);
-      if (!read_targets(batch, rows, spec.ignore_index, first, count, t)) out_of_range = splat_int(-1);
+      if (!read_targets(batch, spec.ignore_index, first, count, t)) out_of_range = splat_int(-1);
       scanner.fetch(first, count);
       for (int group = 0; group < groups; group++) {
         const int64_t row = first + group * LANES;
@@ -109,13 +114,15 @@ LossSums loss_rows(const Matrix<const T>& logits, const Batch& batch, const Loss
         if (spec.mixed) swapped[group] = order_peaks(scanner, group, scans[group], inputs[group]);
       }
       scanner.scan(out.gradient ? gradient.row(first) : nullptr);
+      const bool whole_tile_follows = first + count + groups * LANES <= end;
+      work.next_index = batch.index && batch.span == 1 && whole_tile_follows ? batch.index + first + count : nullptr;
       apply(work, groups);
 
       for (int group = 0; group < groups; group++) {
         const int64_t row = first + group * LANES;
         const int some = std::min(LANES, count - group * LANES);
         loss.add(results[group].loss), weight.add(inputs[group].weight);
-        if (moved) store_some(moved + row, results[group].moved, some);
+        if (moved) prefetch_ahead(moved, row), store_some(moved + row, results[group].moved, some);
         if (spec.reduction == NONE) store_some(out.loss + row, results[group].loss, some);
         if (out.saved) save_group(out.saved + row, rows, some, results[group].gradient, spec);
       }

@@ -13,8 +13,8 @@
 
 // The hardware prefetcher stops at each 4 KB page, and rests while a block is worked on in cache.
 template <class T>
-INLINE void prefetch_ahead(const T* row, int64_t column) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(row) + column * sizeof(T) + 4096));
+INLINE void prefetch_ahead(const T* row, int64_t column, int bytes = 4096) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(row) + column * sizeof(T) + bytes));
 }
 
 template <class T>
@@ -29,9 +29,9 @@ struct Matrix {
   int64_t rows, columns, run, run_stride, row_stride, column_stride;
   bool planar;
 
-  explicit Matrix(const View& view) : data(static_cast<T*>(view.tensor)), planar(view.planar) {
-    const auto &shape = view.shape.each, &strides = view.strides.each;
-    const bool flat = view.shape.count == 2;
+  explicit Matrix(const View& view) : data(static_cast<T*>(view.data)), planar(view.planar()) {
+    const auto &shape = view.shape, &strides = view.strides;
+    const bool flat = view.dimensions == 2;
     columns = shape[1], column_stride = strides[1];
     run = shape[flat ? 0 : 2], row_stride = strides[flat ? 0 : 2];
     rows = flat ? run : shape[0] * run, run_stride = flat ? 0 : strides[0];
@@ -109,6 +109,7 @@ INLINE Ints halves(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
 }
 
 INLINE Labels load_labels(const int64_t* from, int count, int64_t classes, std::optional<int64_t> ignore_index) {
+  for (int line = 0; line < LANES; line += 8) prefetch_ahead(from, line);
   int64_t padded[LANES];
   if (count < LANES) {
     std::fill(std::copy_n(from, count, padded), padded + LANES, 0);

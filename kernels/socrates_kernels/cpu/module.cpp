@@ -32,8 +32,8 @@ auto run_on(Arguments& a, const View& view, Kernel kernel) {
     case FLOAT32: return run(a, [&] { return kernel(Matrix<const float>(view), threads); });
     case FLOAT16: return run(a, [&] { return kernel(Matrix<const Float16>(view), threads); });
     case BFLOAT16: return run(a, [&] { return kernel(Matrix<const BFloat16>(view), threads); });
-    default: fail(PyExc_ValueError, "%s have an unknown dtype", "the logits");
   }
+  __builtin_unreachable();
 }
 
 template <class Logits>
@@ -49,8 +49,9 @@ struct LossCall {
 
   explicit LossCall(Arguments& a)
       : logits(a.take<View>("logits")), batch(a.take<Batch>("batch")), spec(a.take<LossSpec>("spec")),
-        tally(a.take_or_none<Tally>("tally")), results(a.take<Results>("results")) {
-    if (results.gradient && (logits.dtype != FLOAT32 || !(logits.planar || logits.shape.each[1] <= BLOCK)))
+        tally(a.take_or_none<Tally>("tally")),
+        results{a.take<float*>("loss"), a.take<float*>("saved"), a.take<float*>("gradient")} {
+    if (results.gradient && (logits.dtype != FLOAT32 || !(logits.planar() || logits.shape[1] <= BLOCK)))
       fail(PyExc_ValueError, "%s cannot be written in the forward pass", "this gradient");
   }
 };
@@ -106,11 +107,12 @@ PyObject* saved_planes(Arguments& a) {
 }
 
 PyObject* read_mixed(Arguments& a) {
-  const Matrix<const float> labels(a.take<View>("labels"));
+  const auto labels = a.take<View>("labels");
+  if (labels.dtype != FLOAT32) fail(PyExc_TypeError, "%s must be float32", "mixed labels");
   const auto classes = a.take<int64_t>("classes");
   const auto out = a.take<Mixed>("out");
   const int threads = int(a.take<int64_t>("threads"));
-  run(a, [&] { ::read_mixed(labels, classes, out, threads); });
+  run(a, [&] { ::read_mixed(Matrix<const float>(labels), classes, out, threads); });
   Py_RETURN_NONE;
 }
 
@@ -177,10 +179,10 @@ PyObject* guarded(PyObject*, PyObject* const* items, Py_ssize_t count) {
 
 template <class Struct>
 std::string field_names() {
-  std::string names;
-  auto add = [&](const char* name, auto&) { names += (names.empty() ? "" : ",") + std::string(name); };
+  std::string all;
+  auto add = [&](const char* name, auto&) { all += (all.empty() ? "" : ",") + std::string(name); };
   Struct{}.fields(add);
-  return names;
+  return all;
 }
 
 PyObject* describe(PyObject*, PyObject*) {
@@ -188,10 +190,10 @@ PyObject* describe(PyObject*, PyObject*) {
   for (const Rule& rule : RULES) rules += (rules.empty() ? "" : ",") + std::string(rule.name);
 #define NAMES(Struct) #Struct, field_names<Struct>().c_str()
 #define NUMBER(name) #name, double(name)
-  return Py_BuildValue("(s{ssssssssssssssssss}{sdsdsdsdsdsdsdsdsdsdsdsd})", rules.c_str(), NAMES(View), NAMES(LossSpec),
-                       NAMES(Batch), NAMES(Mixed), NAMES(Pending), NAMES(Results), NAMES(ScoreSpec), NAMES(Tally),
-                       NAMES(Fields), NUMBER(MEAN), NUMBER(SUM), NUMBER(NONE), NUMBER(FLOAT32), NUMBER(FLOAT16),
-                       NUMBER(BFLOAT16), NUMBER(KEY_LOW), NUMBER(KEY_HIGH), NUMBER(FLAT), NUMBER(SUM_TOLERANCE),
+  return Py_BuildValue("(s{ssssssssssssss}{sdsdsdsdsdsdsdsdsd})", rules.c_str(), NAMES(LossSpec),
+                       NAMES(Batch), NAMES(Mixed), NAMES(Pending), NAMES(ScoreSpec), NAMES(Tally),
+                       NAMES(Fields), NUMBER(MEAN), NUMBER(SUM), NUMBER(NONE),
+                       NUMBER(KEY_LOW), NUMBER(KEY_HIGH), NUMBER(FLAT), NUMBER(SUM_TOLERANCE),
                        NUMBER(LAST_ROW), NUMBER(BLOCK));
 }
 
@@ -221,7 +223,7 @@ PyMODINIT_FUNC INIT(MODULE)() {
       {},
   };
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "socrates_kernels.cpu", nullptr, 0, methods, {}, {}, {}, {}};
-  if (!(DATA_PTR = PyUnicode_InternFromString("data_ptr")) || !(NUMEL = PyUnicode_InternFromString("numel"))) return nullptr;
+  if (!names.load()) return nullptr;
   pthread_atfork(nullptr, nullptr, [] { forked = true, new (&committing) std::mutex; });
   return PyModuleDef_Init(&definition);
 }

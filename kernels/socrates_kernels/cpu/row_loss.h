@@ -35,6 +35,15 @@ struct TileWork {
   const Scan* scans;
   const RowInputs* inputs;
   RowResults* results;
+  const float* targets;
+  const int64_t* next_index = nullptr;  // of a whole tile, if its targets are worth asking for
+
+  // Shuffled targets miss the cache. Asked for a few at a time, between the arithmetic, they cost no wait.
+  INLINE void prefetch_targets(int group, int half) const {
+    if (!next_index) return;
+    for (int lane = 0; lane < LANES / 2; lane++)
+      prefetch_ahead(targets, next_index[group * LANES + half * LANES / 2 + lane], 0);
+  }
 };
 
 // Starting from the nearer end keeps a momentum near 1 from drifting, and one near 0 from cancelling.
@@ -63,10 +72,13 @@ void apply_rule(const TileWork& work, int groups) {
   const float momentum = float(work.spec.momentum), step = float(1 - work.spec.momentum);
   const float even = 1.0f / float(work.classes), scaling = work.factor;
   Softmax softmaxes[MOST_GROUPS];
-  for (int group = 0; group < groups; group++)
+  for (int group = 0; group < groups; group++) {
+    work.prefetch_targets(group, 0);
     softmaxes[group] = softmax_of(work.scans[group], R::DROPS_IDK ? splat(-INF) : work.scans[group].idk_logit);
+  }
 
   for (int group = 0; group < groups; group++) {
+    work.prefetch_targets(group, 1);
     const Scan& s = work.scans[group];
     const Softmax& m = softmaxes[group];
     const RowInputs& in = work.inputs[group];

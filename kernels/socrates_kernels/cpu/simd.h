@@ -119,15 +119,34 @@ INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, LANE...>)
   return shuffle<((LANE & RUN ? LANE - RUN + LANES : LANE) + ODD * RUN)...>(a, b);
 }
 
+// Within each run of four lanes, interleave the low or the high halves of a and b, WIDTH lanes at a time.
+template <int WIDTH, int HIGH, int... LANE>
+INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
+  return shuffle<((LANE & ~3) + 2 * HIGH + (WIDTH == 1 ? LANE >> 1 & 1 : LANE & 1) + (LANE & WIDTH ? LANES : 0))...>(a, b);
+}
+
+// Transpose each run of four lanes of four vectors. These shuffles are the cheap ones.
+INLINE void transpose_fours(Floats* four) {
+  const Floats a = interleave<1, 0>(four[0], four[1], Lanes{}), b = interleave<1, 1>(four[0], four[1], Lanes{});
+  const Floats c = interleave<1, 0>(four[2], four[3], Lanes{}), d = interleave<1, 1>(four[2], four[3], Lanes{});
+  four[0] = interleave<2, 0>(a, c, Lanes{}), four[1] = interleave<2, 1>(a, c, Lanes{});
+  four[2] = interleave<2, 0>(b, d, Lanes{}), four[3] = interleave<2, 1>(b, d, Lanes{});
+}
+
 // Transpose LANES vectors in place, by swapping ever smaller blocks across the diagonal.
 template <int RUN = LANES / 2>
 INLINE void transpose(Floats* square) {
+  if constexpr (RUN < 4) {
+#pragma GCC unroll 4
+    for (int i = 0; i < LANES; i += 4) transpose_fours(square + i);
+  } else {
 #pragma GCC unroll 16
-  for (int i = 0; i < LANES; i++) {
-    if (i & RUN) continue;
-    Floats a = square[i], b = square[i + RUN];
-    square[i] = alternate<RUN, 0>(a, b, Lanes{});
-    square[i + RUN] = alternate<RUN, 1>(a, b, Lanes{});
+    for (int i = 0; i < LANES; i++) {
+      if (i & RUN) continue;
+      Floats a = square[i], b = square[i + RUN];
+      square[i] = alternate<RUN, 0>(a, b, Lanes{});
+      square[i + RUN] = alternate<RUN, 1>(a, b, Lanes{});
+    }
+    transpose<RUN / 2>(square);
   }
-  if constexpr (RUN > 1) transpose<RUN / 2>(square);
 }

@@ -4,7 +4,7 @@
 #include "threads.h"
 
 // Give each row its t. Returns whether every row that counts has an index in range.
-inline bool read_targets(const Batch& batch, int64_t rows, int64_t ignore_index, int64_t first, int count, float* t) {
+inline bool read_targets(const Batch& batch, int64_t ignore_index, int64_t first, int count, float* t) {
   const float* targets = batch.targets.data;
   if (!targets) return std::fill_n(t, count, 1.0f), true;
   if (!batch.index) return std::copy_n(targets + first, count, t), true;
@@ -16,12 +16,9 @@ inline bool read_targets(const Batch& batch, int64_t rows, int64_t ignore_index,
   };
   if (batch.span == 1) {
     const int64_t* index = batch.index + first;
-    // Shuffled targets miss the cache, so the next tile's are asked for now.
-    const int ahead = size > (1 << 16) && first + 2 * count <= rows ? count : 0;
-    for (int row = 0; row < count; row++) {
-      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(targets) + uint64_t(index[row + ahead]) * sizeof(float)));
-      t[row] = uint64_t(index[row]) < size ? targets[index[row]] : missing(row, 1);
-    }
+    for (int row = 0; row < count; row += 8) prefetch_ahead(index, row);
+#pragma GCC unroll 4
+    for (int row = 0; row < count; row++) t[row] = uint64_t(index[row]) < size ? targets[index[row]] : missing(row, 1);
     return sound;
   }
   for (int64_t row = 0, sample = first / batch.span; row < count; sample++) {

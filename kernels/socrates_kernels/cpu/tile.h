@@ -45,22 +45,35 @@ class Tile {
       load_group(m, reader, start, std::min(LANES, count - group * LANES), (*this)[group]);
   }
 
-  // Rows along memory must be packed. They may spill into those that follow, but not past `limit`.
   template <class T>
-  void store_rows(const Matrix<T>& m, int64_t first, int count, const T* limit) const {
-    T* start = m.row(first);
-    if (m.planar) return store_planes(start, m.column_stride, count);
-    for (int group = 0; group * LANES < count; group++, start += LANES * columns)
-      store_group(start, std::min(LANES, count - group * LANES), (*this)[group], limit);
+  void store_planes(const Matrix<T>& m, int64_t first, int count) const {
+    const int whole = count / LANES;
+    const int64_t step = m.column_stride;
+    T* plane = m.row(first);
+    for (int64_t j = 0; j < columns; j++, plane += step) {
+      const T* ahead = plane_ahead(plane, j, step, count);
+      const Floats* from = (*this)[0] + j;
+      for (int group = 0; group < whole; group++, from += stride) {
+        __builtin_prefetch(ahead + group * LANES, 1);
+        store(plane + group * LANES, *from);
+      }
+      if (count % LANES) store_some(plane + whole * LANES, *from, count % LANES);
+    }
   }
 
  private:
+  // No hardware prefetcher follows this many streams. After the last planes come the next tile's first.
+  template <class T>
+  INLINE const T* plane_ahead(const T* plane, int64_t j, int64_t step, int count) const {
+    constexpr int AHEAD = 2;
+    return j + AHEAD < columns ? plane + AHEAD * step : plane + (AHEAD - columns) * step + count;
+  }
+
   template <class T>
   INLINE void load_planes(const T* plane, int64_t step, int count) {
     const int whole = count / LANES;
     for (int64_t j = 0; j < columns; j++, plane += step) {
-      // No hardware prefetcher follows this many streams. After the last planes come the next tile's first.
-      const T* ahead = j + AHEAD < columns ? plane + AHEAD * step : plane + ((j + AHEAD) % columns - j) * step + count;
+      const T* ahead = plane_ahead(plane, j, step, count);
       Floats* to = (*this)[0] + j;
       for (int group = 0; group < whole; group++, to += stride) {
         __builtin_prefetch(ahead + group * LANES);
@@ -71,30 +84,20 @@ class Tile {
   }
 
   template <class T>
-  INLINE void store_planes(T* plane, int64_t step, int count) const {
-    const int whole = count / LANES;
-    for (int64_t j = 0; j < columns; j++, plane += step) {
-      const T* ahead = j + AHEAD < columns ? plane + AHEAD * step : plane + ((j + AHEAD) % columns - j) * step + count;
-      const Floats* from = (*this)[0] + j;
-      for (int group = 0; group < whole; group++, from += stride) {
-        __builtin_prefetch(ahead + group * LANES, 1);
-        store(plane + group * LANES, *from);
-      }
-      if (count % LANES) store_some(plane + whole * LANES, *from, count % LANES);
-    }
-  }
-
-  template <class T>
   INLINE void load_group(const Matrix<const T>& m, RowReader<T>& reader, const T* start, int count, Floats* z) {
     const int64_t width = columns, step = m.row_stride;
     if (m.column_stride == 1 && count == LANES && reader.has(start + (LANES - 1) * step, width + LANES)) {
-      for (int64_t j = 0; j < width; j += LANES) {
-        Floats square[LANES];
+      constexpr int STRIP = std::is_same_v<T, float> ? 4 : LANES;
+      for (int64_t j = 0; j < width; j += STRIP) {
+        Floats strip[STRIP];
 #pragma GCC unroll 16
-        for (int lane = 0; lane < LANES; lane++) square[lane] = load(start + lane * step + j);
-        transpose(square);
+        for (int row = 0; row < STRIP; row++) {
+          if constexpr (std::is_same_v<T, float>) strip[row] = load_fours(start + row * step + j, 4 * step);
+          else strip[row] = load(start + row * step + j);
+        }
+        STRIP == 4 ? transpose_fours(strip) : transpose(strip);
 #pragma GCC unroll 16
-        for (int lane = 0; lane < LANES; lane++) z[j + lane] = square[lane];
+        for (int column = 0; column < STRIP; column++) z[j + column] = strip[column];
       }
       for (int64_t j = 0; j < LANES * width; j += 64 / sizeof(T)) prefetch_ahead(start, j);
       return;
@@ -105,31 +108,33 @@ class Tile {
     }
     for (int64_t j = 0; j < width; j += LANES) transpose(z + j);
   }
-
-  // The last square goes first, so that the others cover what it spills into each next row.
-  template <class T>
-  INLINE void store_group(T* start, int count, const Floats* z, const T* limit) const {
-    const int64_t width = columns;
-    const bool roomy = count == LANES && limit - start >= LANES * width + LANES;
-    for (int64_t j = (width - 1) / LANES * LANES; j >= 0; j -= LANES) {
-      Floats square[LANES];
-#pragma GCC unroll 16
-      for (int lane = 0; lane < LANES; lane++) square[lane] = z[j + lane];
-      transpose(square);
-      if (roomy) {
-#pragma GCC unroll 16
-        for (int lane = 0; lane < LANES; lane++) store(start + lane * width + j, square[lane]);
-      } else {
-#pragma GCC unroll 16
-        for (int lane = 0; lane < LANES; lane++)
-          if (lane < count) store_some(start + lane * width + j, square[lane], width - j);
-      }
-    }
-    for (int64_t j = 0; j < LANES * width; j += 64 / sizeof(T)) prefetch_ahead(start, j);
-  }
-
-  static constexpr int AHEAD = 2;  // planes
 };
+
+// Write column(j) for each j as `count` packed rows. They may spill into those that follow, but not past `limit`.
+template <class Column>
+INLINE void store_columns(float* start, int64_t width, int count, const float* limit, Column column) {
+  if (count < LANES || limit - start < LANES * width + 4) {
+    for (int64_t j = 0; j < width; j++) {
+      const Floats values = column(j);
+      for (int lane = 0; lane < count; lane++) start[lane * width + j] = values[lane];
+    }
+    return;
+  }
+  // The last strip goes first, and the rows in order, so that what spills into the next row is covered.
+  for (int64_t j = (width - 1) / 4 * 4; j >= 0; j -= 4) {
+    Floats strip[4] = {column(j), column(j + 1), column(j + 2), column(j + 3)};
+    transpose_fours(strip);
+    auto store_run = [&](auto run) __attribute__((always_inline)) {
+      if constexpr (4 * run < LANES) {
+#pragma GCC unroll 4
+        for (int row = 0; row < 4; row++) store_four<run>(start + (4 * run + row) * width + j, strip[row]);
+      }
+    };
+    store_run(std::integral_constant<int, 0>{}), store_run(std::integral_constant<int, 1>{});
+    store_run(std::integral_constant<int, 2>{}), store_run(std::integral_constant<int, 3>{});
+  }
+  for (int64_t j = 0; j < LANES * width; j += 16) prefetch_ahead(start, j);
+}
 
 // The sum of add(sum, j) over the columns, in short runs that keep float32 accurate.
 template <class Sum, class Add>
