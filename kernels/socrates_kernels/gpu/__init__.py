@@ -1,95 +1,90 @@
 """The Triton kernels, and the launches that make up each function of `interface.Kernels`."""
 
-import math
 from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
-from socrates_kernels.gpu import shapes
-from socrates_kernels.gpu.forward import INDEX, TARGETS, WEIGHT, finish_loss, loss_rows
-from socrates_kernels.gpu.gradient import loss_gradient
-from socrates_kernels.gpu.planes import PREDICTION, SCANNED_PER_ROW
-from socrates_kernels.gpu.scores import CHECKED, FLOAT_FIELDS, LENIENT, UNLABELLED, scan_logits, tally_rows
-from socrates_kernels.gpu.shapes import shape_for
+from socrates_kernels.gpu import plans, shapes
+from socrates_kernels.gpu.commit import Counts, Results, average_spans, commit_loss
+from socrates_kernels.gpu.forward import loss_rows
+from socrates_kernels.gpu.mixed import find_peaks
+from socrates_kernels.gpu.plans import ScanPlan, blocks, layout_of, plan_gradient, plan_loss, plan_scores
+from socrates_kernels.gpu.pnorm import pnorm_rows
+from socrates_kernels.gpu.rows import Layout
+from socrates_kernels.gpu.rules import RULES
+from socrates_kernels.gpu.scores import FLOAT_FIELDS, Bins, Kept, Truth, bin_rows, scan_logits
 from socrates_kernels.gpu.softmax import softmax_rows
-from socrates_kernels.interface import NONE, SAVED_PER_ROW, Field, LossSpec, Tally, fresh_like
+from socrates_kernels.gpu.split import WORDS_PER_PART, Parts, scan_parts
+from socrates_kernels.gpu.words import FACTOR_WORDS, PREDICTION, SCANNED_PER_ROW
+from socrates_kernels.interface import (
+    NONE,
+    SUM,
+    Batch,
+    LossSpec,
+    Mixed,
+    Pending,
+    ScoreSpec,
+    Tally,
+    fresh_like,
+    is_planar,
+)
 
-_FINISH_BLOCK, _FINISH_PROGRAMS, _TALLY_ROWS, _WARPS = 1024, 128, 1024, 8
+__all__ = ["RULES", "GpuKernels"]
 
-
-def _blocks(size: int, block: int) -> int:
-    return -(-size // block)
-
-
-def _packed(tensor: Tensor) -> bool:
-    """Whether each row is aligned like the same row of a fresh tensor."""
-    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+_NO_BATCH = Batch(None)  # type: ignore[arg-type]
+_NO_FIELDS = Kept(None, 0)
 
 
 class GpuKernels:
-    """In place of an absent tensor, a kernel gets another of the same dtype, and a flag not to touch it."""
+    def read_mixed(self, labels: Tensor, classes: int) -> Mixed:
+        layout = layout_of(labels.shape, labels.stride(), labels.shape[1] - classes)
+        tile = shapes.plain_tile(classes, is_planar(labels))
+        mixed = Mixed(
+            labels.new_empty(layout.rows, dtype=torch.int64),
+            labels.new_empty(layout.rows, dtype=torch.int64),
+            labels.new_empty(layout.rows, 3, dtype=torch.float32),
+        )
+        find_peaks.launch(blocks(layout.rows, tile.rows), (tile,), labels, layout, mixed)
+        return mixed
+
+    def saved_size(self, rows: int, spec: LossSpec) -> int:
+        return plans.saved_size(rows, spec)
+
+    def loss_rows(
+        self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None
+    ) -> tuple[Tensor | None, Tensor, Pending]:
+        out = _loss_rows(logits, batch, spec, tally, False)
+        moved = out.loss.new_empty(0) if out.moved is None else out.moved
+        return out.loss if spec.reduction == NONE else None, out.saved, Pending(moved, out.sums)
+
+    def commit(self, pending: Pending, batch: Batch, spec: LossSpec) -> tuple[Tensor, Tensor]:
+        loss = pending.sums.new_empty((), dtype=torch.float32)
+        factor = pending.sums.new_empty(FACTOR_WORDS.value, dtype=torch.int32)
+        reduction = SUM if spec.reduction == NONE else spec.reduction
+        _commit(Results(loss, factor, pending.moved, pending.sums, None), batch, reduction)
+        return loss, factor.view(torch.float32)[0]
 
     def loss_forward(
-        self,
-        logits: Tensor,
-        labels: Tensor,
-        targets: Tensor | None,
-        index: Tensor | None,
-        weight: Tensor | None,
-        spec: LossSpec,
-        tally: Tally | None,
+        self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None
     ) -> tuple[Tensor, Tensor]:
-        (rows, columns), (row_stride, stride), device = logits.shape, logits.stride(), logits.device
-        alone = columns <= shapes.ALONE[-1].widest and rows <= shapes.ALONE[-1].rows and stride == 1
-        shape = shape_for(shapes.ALONE if alone else shapes.LOSS, columns, stride == 1)
-        programs, classes = _blocks(rows, shape.rows), columns - spec.idk
-        loss = torch.empty(rows if spec.reduction == NONE else (), dtype=torch.float32, device=device)
-        saved = torch.empty(SAVED_PER_ROW * rows + 1, dtype=torch.int32, device=device)
-        pending = loss if alone else torch.empty(rows + 2 * programs, dtype=torch.float64, device=device)
-        scanned = saved if tally is None else saved.new_empty(SCANNED_PER_ROW, rows)
+        out = _loss_rows(logits, batch, spec, tally, batch.span == 1)
+        if out.sums is not None:
+            _commit(out, batch, spec.reduction)
+        return out.loss, out.saved
 
-        given = TARGETS.value * (targets is not None) + INDEX.value * (index is not None)
-        given += WEIGHT.value * (weight is not None)
-        num_targets, momentum = (0, 1.0) if targets is None else (targets.numel(), spec.momentum)
-        index, targets = labels if index is None else index, loss if targets is None else targets
-        weight = loss if weight is None else weight
-        sizes = (rows, row_stride, stride, num_targets, spec.ignore_index, classes, given)
-        rule = (spec.rule, int(spec.idk), spec.reduction, spec.gamma, momentum, 1 - momentum)
-        loss_rows.launch(
-            programs,
-            shape.warps,
-            (logits, labels, index, targets, weight, loss, saved, pending, scanned),
-            (*sizes, *rule, math.log(spec.reward)),
-            (*shape.constants(logits.itemsize), alone, tally is not None),
+    def loss_with_gradient(self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None) -> None:
+        return None
+
+    def loss_backward(
+        self, logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec, out: Tensor
+    ) -> None:
+        aligned = not (logits.data_ptr() | out.data_ptr() | saved.data_ptr()) % 16
+        kernel, programs, constants, sweep = plan_gradient(
+            logits.shape, logits.stride(), out.stride(), logits.itemsize, aligned, spec
         )
-        if not alone:
-            finish_loss.launch(
-                min(_blocks(rows, _FINISH_BLOCK), _FINISH_PROGRAMS) if num_targets else 1,
-                _WARPS,
-                (pending, index, targets, loss, saved),
-                (rows, programs, num_targets, given, spec.reduction),
-                (_FINISH_BLOCK,),
-            )
-        if tally is not None:
-            numbers = (0, spec.ignore_index, classes, int(spec.idk), LENIENT.value, 0)
-            _tally(scanned, labels, tally, loss, numbers, 1.0)
-        return loss, saved
-
-    def loss_backward(self, logits: Tensor, saved: Tensor, upstream: Tensor, idk: bool) -> Tensor:
-        (rows, columns), gradient = logits.shape, fresh_like(logits)
-        shape = shape_for(shapes.GRADIENT, columns, _packed(logits))
-        constants = shape.constants(logits.itemsize)
-        blocks = _blocks(columns - idk, constants[2]) if shape.groups else 1
         upstream_stride = upstream.stride(0) if upstream.ndim else 0
-        loss_gradient.launch(
-            _blocks(rows, shape.rows) * blocks,
-            shape.warps,
-            (logits, gradient, saved, upstream),
-            (rows, *logits.stride(), upstream_stride, columns, columns - idk, blocks),
-            constants,
-        )
-        return gradient
+        kernel.launch(programs, constants, logits, out, sweep, saved, upstream, upstream_stride)
 
     def softmax_forward(self, logits: Tensor, temperature: float) -> Tensor:
         return _softmax(logits, None, temperature)
@@ -98,68 +93,126 @@ class GpuKernels:
         return _softmax(logits, upstream, temperature)
 
     def score_rows(
-        self,
-        logits: Tensor,
-        labels: Tensor | None,
-        idk: bool,
-        temperature: float,
-        tally: Tally,
-        first_row: int,
-        keep: Collection[Field],
-    ) -> dict[Field, Tensor]:
-        (rows, columns), (row_stride, stride) = logits.shape, logits.stride()
-        shape = shape_for(shapes.SCORES, columns, stride == 1)
-        scanned = logits.new_empty(SCANNED_PER_ROW, rows, dtype=torch.int32)
-        mode, given = (UNLABELLED.value, tally.words) if labels is None else (CHECKED.value, labels)
-        scan_logits.launch(
-            _blocks(rows, shape.rows),
-            shape.warps,
-            (logits, given, scanned),
-            (rows, row_stride, stride, columns - idk, int(idk), mode, 1 / temperature),
-            shape.constants(logits.itemsize),
+        self, logits: Tensor, labels: Tensor | None, spec: ScoreSpec, tally: Tally, keep: Collection[str]
+    ) -> dict[str, Tensor]:
+        plan = plan_scores(
+            logits.shape, logits.stride(), logits.itemsize, not logits.data_ptr() % 16, spec.idk
         )
-        names = [name for name in FLOAT_FIELDS if name in keep]
-        floats = logits.new_empty(len(names), rows, dtype=torch.float32)
-        wanted = sum(1 << FLOAT_FIELDS.index(name) for name in names)
-        _tally(
-            scanned, given, tally, floats, (first_row, 0, columns - idk, int(idk), mode, wanted), temperature
-        )
+        layout, tile, programs, parts = plan
+        scale = 1 / spec.temperature
+        if tile.split:
+            parts = _scan_parts(logits, plan, _NO_BATCH, scale, False)
+        ignores = labels is not None and spec.ignore_index is not None
+        truth = Truth(labels, int(ignores), spec.ignore_index or 0, spec.first_row)
+        scanned = logits.new_empty(SCANNED_PER_ROW, layout.rows, dtype=torch.int32)
+        scan_logits.launch(programs, (tile,), logits, layout, parts, truth, scale, scanned)
+        if not keep:
+            _bin_rows(scanned, layout, truth, scale, tally, _NO_FIELDS)
+            return {}
 
-        fields: dict[Field, Tensor] = {name: floats[place] for place, name in enumerate(names)}
+        names = [name for name in FLOAT_FIELDS if name in keep]
+        floats = logits.new_empty(len(names), layout.rows, dtype=torch.float32)
+        wanted = sum(1 << FLOAT_FIELDS.index(name) for name in names)
+        _bin_rows(scanned, layout, truth, scale, tally, Kept(floats, wanted))
+        fields = dict(zip(names, floats, strict=True))
         if "prediction" in keep:
             fields["prediction"] = scanned[PREDICTION.value].long()
         if "correct" in keep:
             fields["correct"] = scanned[PREDICTION.value] == (-1 if labels is None else labels)
+        if "pnorm_key" in keep:
+            fields["pnorm_key"] = _pnorm_keys(logits, layout, scanned)
         return fields
 
 
-def _tally(
-    scanned: Tensor,
-    labels: Tensor,
-    tally: Tally,
-    fields: Tensor,
-    numbers: tuple[int, ...],
-    temperature: float,
-) -> None:
-    rows = scanned.shape[1]
-    tally_rows.launch(
-        _blocks(rows, _TALLY_ROWS),
-        _WARPS,
-        (scanned, labels, tally.words, fields),
-        (rows, *numbers, tally.bins, tally.resolution, int(tally.full), 1 + tally.slack, 1 / temperature),
-        (_TALLY_ROWS,),
+def _loss_rows(
+    logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None, may_commit: bool
+) -> Results:
+    """The results have no sums if the kernel has committed them itself."""
+    aligned = not logits.data_ptr() % 16
+    scan, settings, constants, loss_shape, saved_size = plan_loss(
+        logits.shape, logits.stride(), logits.itemsize, aligned, spec, tally is not None, may_commit
+    )
+    layout, tile, programs, parts = scan
+    steps = constants[1]
+    targets = batch.targets
+    out = Results(
+        logits.new_empty(loss_shape, dtype=torch.float32),
+        logits.new_empty(saved_size, dtype=torch.int32),
+        None if steps.commits or targets is None else targets.new_empty(layout.rows),
+        None if steps.commits else logits.new_empty(programs, 2, dtype=torch.float64),
+        None if tally is None else logits.new_empty(SCANNED_PER_ROW * layout.rows, dtype=torch.int32),
+    )
+    if tile.split:
+        parts = _scan_parts(logits, scan, batch, 1.0, steps.soft)
+    num_targets = -1 if targets is None else targets.numel()
+    loss_rows.launch(programs, constants, logits, layout, parts, batch, num_targets, settings, out)
+    if tally is not None:
+        truth = Truth(batch.labels, int(not spec.mixed), spec.ignore_index, -1)
+        _bin_rows(out.scanned, layout, truth, 1.0, tally, _NO_FIELDS)
+    return out
+
+
+def _scan_parts(logits: Tensor, plan: ScanPlan, batch: Batch, scale: float, mean_gap: bool) -> Parts:
+    _, per_row, width = plan.parts
+    programs = plan.layout.rows * per_row
+    parts = Parts(logits.new_empty(WORDS_PER_PART * programs, dtype=torch.int32), per_row, width)
+    constants = (shapes.PART.tile(logits.itemsize), mean_gap)
+    scan_parts.launch(programs, constants, logits, plan.layout, batch, parts, scale)
+    return parts
+
+
+def _commit(out: Results, batch: Batch, reduction: int) -> None:
+    samples = 0
+    num_targets = 0
+    if batch.targets is not None:
+        if batch.span > 1:
+            out = out._replace(moved=_sample_means(out.moved, batch.span))
+        samples = out.moved.numel()
+        num_targets = batch.targets.numel()
+    programs = min(blocks(samples, shapes.COMMIT.rows), shapes.COMMIT_PROGRAMS) or 1
+    parts = out.sums.shape[0]
+    commit_loss.launch(
+        programs, (shapes.COMMIT,), out.sums, parts, batch, samples, num_targets, reduction, out
     )
 
 
+def _sample_means(means: Tensor, span: int) -> Tensor:
+    samples = means.numel() // span
+    source = Counts(None, span)
+    while source.span > 1:
+        tile = next((tile for tile in shapes.SPANS if source.span <= tile.block), shapes.SPANS[-1])
+        pieces = blocks(source.span, tile.block)
+        merged = means.new_empty(samples * pieces)
+        out = Counts(torch.empty_like(merged), pieces)
+        average_spans.launch(
+            blocks(samples * pieces, tile.rows), (tile,), means, source, merged, out, samples
+        )
+        means = merged
+        source = out
+    return means
+
+
+def _bin_rows(scanned: Tensor, layout: Layout, truth: Truth, scale: float, tally: Tally, kept: Kept) -> None:
+    bins = Bins(tally.words, tally.bins, tally.resolution, int(tally.full), 1.0 + tally.slack)
+    programs = blocks(layout.rows, shapes.BINS.rows)
+    bin_rows.launch(programs, (shapes.BINS,), scanned, layout, truth, scale, bins, kept)
+
+
+def _pnorm_keys(logits: Tensor, layout: Layout, scanned: Tensor) -> Tensor:
+    keys = logits.new_empty(layout.rows, dtype=torch.float32)
+    tile = shapes.plain_tile(layout.classes, is_planar(logits))
+    pnorm_rows.launch(blocks(layout.rows, tile.rows), (tile,), logits, layout, scanned, keys)
+    return keys
+
+
 def _softmax(logits: Tensor, upstream: Tensor | None, temperature: float) -> Tensor:
-    (rows, columns), result = logits.shape, fresh_like(logits)
-    given = logits if upstream is None else upstream
-    shape = shape_for(shapes.SOFTMAX, columns, _packed(logits) and _packed(given))
+    layout = layout_of(logits.shape, logits.stride(), False)
+    result = fresh_like(logits)
+    second = logits if upstream is None else upstream
+    aligned = logits.is_contiguous() and not (logits.data_ptr() | second.data_ptr()) % 16
+    tile = shapes.tile_for(shapes.SOFTMAX, layout.classes, logits.itemsize, aligned)
+    constants = (tile, upstream is not None)
     softmax_rows.launch(
-        _blocks(rows, shape.rows),
-        shape.warps,
-        (logits, given, result),
-        (rows, *logits.stride(), columns, 1 / temperature),
-        (*shape.constants(logits.itemsize), upstream is not None),
+        blocks(layout.rows, tile.rows), constants, logits, second, result, layout, 1 / temperature
     )
     return result

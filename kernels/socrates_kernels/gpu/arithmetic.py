@@ -39,3 +39,9 @@ def finite(maximum: tl.tensor) -> tl.tensor:
 def only_if(flag: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """`flag & mask` for a scalar flag, which the interpreter would broadcast as a number."""
     return tl.where(flag, mask, False)
+
+
+@triton.jit
+def weighted(weight: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """A zero weight times anything, such as ln 0, is 0."""
+    return tl.where(weight == 0, 0.0, weight * value)

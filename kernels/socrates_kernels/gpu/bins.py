@@ -64,6 +64,7 @@ def add_key(
     tl.atomic_add(counts + tl.where(correct, resolution, 0) + place, one, counted & inner, sem="relaxed")
 
     shift = tl.where(correct, 24, 0) + tl.where(place > 0, 12, 0)
-    ends, end = tl.sum(tl.where(counted & ~inner, one << shift.to(tl.int64), 0)), tl.arange(0, 4)
+    ends = tl.sum(tl.where(counted & ~inner, one << shift.to(tl.int64), 0))
+    end = tl.arange(0, 4)
     rows = ends >> (12 * end).to(tl.int64) & 4095
     tl.atomic_add(counts + end // 2 * resolution + end % 2 * last, rows, rows > 0, sem="relaxed")

@@ -1,93 +1,177 @@
-"""The backward pass that all the losses share: one sweep, with no reduction."""
+"""The backward pass that all the losses share: one sweep, with no reduction.
+
+The gradient may be written over the logits. An element's gradient depends on no logit but its own, and one
+thread of one program stores it, so the load that it comes from is always before that store.
+"""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from socrates_kernels.gpu.arithmetic import exp
-from socrates_kernels.gpu.launch import Kernel
-from socrates_kernels.gpu.planes import (
-    FACTOR,
-    IDK_GRADIENT,
-    LABEL,
-    LABEL_GRADIENT,
-    PEAK,
-    RIVAL,
-    RIVAL_GRADIENT,
-    SCALE,
-    get,
+from socrates_kernels.gpu.arithmetic import INF, exp
+from socrates_kernels.gpu.launch import Int32, Kernel
+from socrates_kernels.gpu.planar import load_planes
+from socrates_kernels.gpu.rows import (
+    Layout,
+    body_address,
+    body_of,
+    edge_column,
+    load,
+    packed,
+    program_rows,
+    row_address,
+    store,
 )
-from socrates_kernels.gpu.rows import body_address, body_of, edge_column, load, program_rows, store
+from socrates_kernels.gpu.words import (
+    AT_LABEL,
+    FACTOR_WORDS,
+    LABEL,
+    PEAK,
+    SCALE,
+    OptionalLines,
+    Words,
+    get,
+    get_column,
+)
+
+
+class Sweep(NamedTuple):
+    """Each tile of rows has `blocks` programs, and each of those takes `width` columns."""
+
+    logits: Layout
+    gradient: Layout
+    lines: OptionalLines
+    blocks: Int32
+    width: Int32
 
 
 class Saved(NamedTuple):
-    """Each row's planes, times its upstream gradient, as columns."""
+    """Each row's saved words, times its upstream gradient."""
 
     peak: tl.tensor
     scale: tl.tensor
+    floor: tl.tensor
     label: tl.tensor
     at_label: tl.tensor
+    other: tl.tensor
+    at_other: tl.tensor
     rival: tl.tensor
     at_rival: tl.tensor
+    at_idk: tl.tensor
 
 
 @triton.jit
-def _real_classes(z: tl.tensor, column: tl.tensor, row: Saved) -> tl.tensor:
-    plain = tl.where(column == row.rival, row.at_rival, row.scale * exp(z - row.peak))
-    return tl.where(column == row.label, row.at_label, plain)
+def _read_saved(
+    saved: tl.tensor,
+    upstream: tl.tensor,
+    sweep: Sweep,
+    row: tl.tensor,
+    TILE: tl.constexpr,
+    SOFT: tl.constexpr,
+) -> Saved:
+    words = Words(saved + FACTOR_WORDS + row, sweep.logits.rows, row >= 0)
+    lines = sweep.lines
+    factor = tl.load(upstream) * tl.load(saved).to(tl.float32, bitcast=True)
+    floor = tl.full(row.shape, 0, tl.float32)
+    at_other = floor
+    at_rival = floor
+    at_idk = floor
+    other = tl.full(row.shape, -1, tl.int32)
+    rival = other
+    if lines.at_idk != 0:
+        at_idk = factor * get(words, lines.at_idk, TILE)
+    if lines.rival != 0:
+        rival = get_column(words, lines.rival, TILE)
+        at_rival = factor * get(words, lines.rival + 1, TILE)
+    if SOFT:
+        floor = factor * get(words, lines.floor, TILE)
+        if lines.other != 0:
+            other = get_column(words, lines.other, TILE)
+            at_other = factor * get(words, lines.other + 1, TILE)
+    scale = factor * get(words, SCALE, TILE)
+    peak = tl.where(scale != 0, get(words, PEAK, TILE), 0.0)
+    label = get_column(words, LABEL, TILE)
+    at_label = factor * get(words, AT_LABEL, TILE)
+    return Saved(peak, scale, floor, label, at_label, other, at_other, rival, at_rival, at_idk)
+
+
+@triton.jit
+def _real_classes(z: tl.tensor, column: tl.tensor, row: Saved, SOFT: tl.constexpr) -> tl.tensor:
+    values = row.scale * exp(z - row.peak)
+    if SOFT:
+        values -= row.floor
+    values = tl.where(column == row.rival, row.at_rival, values)
+    if SOFT:
+        values = tl.where(column == row.other, row.at_other, values)
+    return tl.where(column == row.label, row.at_label, values)
 
 
 @Kernel
 def loss_gradient(
     logits: tl.tensor,
     gradient: tl.tensor,
+    sweep: Sweep,
     saved: tl.tensor,
     upstream: tl.tensor,
-    rows: tl.int64,
-    row_stride: tl.int64,
-    stride: tl.int64,
     upstream_stride: tl.int64,
-    columns: tl.int32,
-    classes: tl.int32,
-    blocks: tl.int32,
-    ROWS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BLOCK: tl.constexpr,
-    SLOTS: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    TILE: tl.constexpr,
+    SOFT: tl.constexpr,
 ) -> None:
-    """A program writes one of the `blocks` of its rows' bodies, and with the first their edges."""
+    """A program writes one block of its rows' bodies, and with the first their edges."""
+    layout = sweep.logits
     # The rows that the forward pass read last may still be in cache.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
-    row, live = program_rows(program // blocks, rows, ROWS)
-    source, out, at = logits + row * row_stride, gradient + row * columns, saved + row
-    body = body_of(out, classes, GROUP, BLOCK)
-
-    factor = tl.load(upstream + row * upstream_stride) * get(saved, rows, FACTOR)
-    scale = factor * get(at, rows, SCALE)
+    row, live = program_rows(program // sweep.blocks, layout.rows, TILE)
+    source = row_address(logits, layout, row)
+    out = row_address(gradient, sweep.gradient, row)
+    body = body_of(out, layout.classes, TILE)
+    each = _read_saved(saved, upstream + row[:, None] * upstream_stride, sweep, row[:, None], TILE, SOFT)
     # An ignored row may hold anything, so it is not read.
-    read = (scale != 0)[:, None]
-    each = Saved(
-        tl.where(read, get(at, rows, PEAK)[:, None], 0.0),
-        scale[:, None],
-        tl.load(at + LABEL * rows)[:, None],
-        (factor * get(at, rows, LABEL_GRADIENT))[:, None],
-        tl.load(at + RIVAL * rows)[:, None],
-        (factor * get(at, rows, RIVAL_GRADIENT))[:, None],
-    )
+    read = each.scale != 0
 
-    if BLOCK > 0:
-        offset = program % blocks * BLOCK + tl.arange(0, BLOCK)
+    if TILE.block > 0:
+        offset = program % sweep.blocks * TILE.block + tl.arange(0, TILE.block)
         inside = live[:, None] & (offset[None, :] < body.length[:, None])
-        z = load(body_address(source, body, offset, stride, ALIGNED), inside & read)
-        values = _real_classes(z, body.start[:, None] + offset[None, :], each)
+        z = load(body_address(source, body, offset, layout.stride, TILE.aligned), inside & read)
+        values = _real_classes(z, body.start[:, None] + offset[None, :], each, SOFT)
         store(body_address(out, body, offset, 1, True), values, inside)
-    if program % blocks == 0:
-        column = edge_column(tl.arange(0, SLOTS)[None, :], body.start[:, None], body.length[:, None])
-        on_edge = live[:, None] & (column < columns)
-        edge = _real_classes(
-            load(source[:, None] + column.to(tl.int64) * stride, on_edge & read), column, each
-        )
-        at_idk = (factor * get(at, rows, IDK_GRADIENT))[:, None]
-        store(out[:, None] + column, tl.where(column == classes, at_idk, edge), on_edge)
+    if program % sweep.blocks == 0:
+        column = edge_column(tl.arange(0, TILE.slots)[None, :], body.start[:, None], body.length[:, None])
+        on_edge = live[:, None] & (column < layout.classes + layout.idk)
+        edge = load(source[:, None] + column.to(tl.int64) * layout.stride, on_edge & read)
+        edge = tl.where(column == layout.classes, each.at_idk, _real_classes(edge, column, each, SOFT))
+        store(out[:, None] + column, edge, on_edge)
+
+
+@Kernel
+def planar_gradient(
+    logits: tl.tensor,
+    gradient: tl.tensor,
+    sweep: Sweep,
+    saved: tl.tensor,
+    upstream: tl.tensor,
+    upstream_stride: tl.int64,
+    TILE: tl.constexpr,
+    SOFT: tl.constexpr,
+) -> None:
+    """A program writes some of the planes of its rows, and with the first of them idk's."""
+    layout = sweep.logits
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    row, live = program_rows(program // sweep.blocks, layout.rows, TILE)
+    source = row_address(logits, layout, row)
+    out = row_address(gradient, sweep.gradient, row)
+    each = _read_saved(saved, upstream + row * upstream_stride, sweep, row, TILE, SOFT)
+
+    first = program % sweep.blocks * sweep.width
+    if (first == 0) & (layout.idk != 0):
+        store(packed(out, layout.classes.to(tl.int64) * sweep.gradient.stride, TILE), each.at_idk, live)
+    end = tl.minimum(first + sweep.width, layout.classes)
+    while first < end:
+        planes = load_planes(source, layout, first, TILE)
+        for step in tl.static_range(TILE.block):
+            column = tl.full(row.shape, step, tl.int32) + first
+            values = _real_classes(tl.where(each.scale != 0, planes[step], -INF), column, each, SOFT)
+            address = packed(out, (first + step).to(tl.int64) * sweep.gradient.stride, TILE)
+            store(address, values, live & (column < end))
+        first += TILE.block

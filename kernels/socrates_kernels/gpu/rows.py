@@ -10,10 +10,23 @@ import triton
 import triton.language as tl
 
 from socrates_kernels.gpu import launch
-from socrates_kernels.gpu.arithmetic import INF
+from socrates_kernels.gpu.arithmetic import INF, only_if
+from socrates_kernels.gpu.launch import Int32, Int64
 
 # The interpreter converts bfloat16 wrongly, so there it is done on the bits.
 INTERPRETED = tl.constexpr(launch.INTERPRETED)
+
+
+class Layout(NamedTuple):
+    """Where the rows are. A matrix is one run."""
+
+    rows: Int64
+    run: Int64  # The rows of a run.
+    run_stride: Int64
+    row_stride: Int64
+    stride: Int64  # Of the columns.
+    classes: Int32
+    idk: Int32  # 1 if an idk column follows the classes.
 
 
 class Body(NamedTuple):
@@ -24,21 +37,51 @@ class Body(NamedTuple):
 
 
 @triton.jit
-def program_rows(program: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A program's row numbers, and which exist. The others repeat the last row, so reading needs no mask."""
-    row = program.to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    return tl.minimum(row, rows - 1), row < rows
+def present(pointer: tl.tensor) -> tl.tensor:
+    """An absent tensor is a null pointer and not a constant, to keep the set of compiled kernels small."""
+    return pointer.to(tl.int64) != 0
 
 
 @triton.jit
-def body_of(row: tl.tensor, columns: tl.tensor, GROUP: tl.constexpr, BLOCK: tl.constexpr) -> Body:
-    """The aligned part of the first `columns` of the rows at these addresses. With no BLOCK, all is edge."""
-    if BLOCK == 0:
+def program_rows(program: tl.tensor, rows: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A program's row numbers, and which exist. The others repeat the last pack, so reading needs no mask."""
+    row = program.to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
+    if TILE.pack == 1:
+        live = row < rows
+        row = tl.minimum(row, rows - 1)
+    else:
+        live = tl.max_constancy(row < rows, TILE.pack)
+        row = tl.where(live, row, rows - TILE.pack + tl.arange(0, TILE.rows) % TILE.pack)
+    return row, live
+
+
+@triton.jit
+def row_address(first: tl.tensor, layout: Layout, row: tl.tensor) -> tl.tensor:
+    offset = row * layout.row_stride
+    if layout.run < layout.rows:
+        offset += row // layout.run * (layout.run_stride - layout.run * layout.row_stride)
+    return first + offset
+
+
+@triton.jit
+def packed(first: tl.tensor, offset: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """`first + offset`, with the promise that each pack of these addresses is contiguous and aligned."""
+    address = first + offset
+    if TILE.pack > 1:
+        BYTES: tl.constexpr = TILE.pack * address.dtype.element_ty.primitive_bitwidth // 8
+        address = tl.max_contiguous(tl.multiple_of(address, 16 if BYTES > 16 else BYTES), TILE.pack)
+    return address
+
+
+@triton.jit
+def body_of(row: tl.tensor, columns: tl.tensor, TILE: tl.constexpr) -> Body:
+    """The aligned part of the first `columns` of the rows at these addresses. With no block, all is edge."""
+    if TILE.block == 0:
         start = tl.zeros(row.shape, tl.int32)
         length = start
     else:
-        start = ((0 - row.to(tl.int64)) & 15).to(tl.int32) // (16 // GROUP)
-        length = (columns - start) // GROUP * GROUP
+        start = ((0 - row.to(tl.int64)) & 15).to(tl.int32) // (16 // TILE.group)
+        length = (columns - start) // TILE.group * TILE.group
     return Body(start, length)
 
 
@@ -69,6 +112,26 @@ def load(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
     else:
         values = tl.load(address, mask, other=-INF).to(tl.float32)
     return values
+
+
+@triton.jit
+def load_column(row: tl.tensor, layout: Layout, column: tl.tensor) -> tl.tensor:
+    """One real class of each row, or -inf where the column is none."""
+    return load(row + column.to(tl.int64) * layout.stride, (column >= 0) & (column < layout.classes))
+
+
+@triton.jit
+def load_plainly(
+    row: tl.tensor, layout: Layout, first: tl.tensor, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A block of columns and the real classes there, as [rows, columns], read an element at a time."""
+    column = first + tl.arange(0, TILE.block)[None, :] + tl.full(row.shape, 0, tl.int32)[:, None]
+    return column, load_tile(row[:, None] + column.to(tl.int64) * layout.stride, column < layout.classes)
+
+
+@triton.jit
+def load_idk(row: tl.tensor, layout: Layout, live: tl.tensor) -> tl.tensor:
+    return load(row + layout.classes.to(tl.int64) * layout.stride, only_if(layout.idk != 0, live))
 
 
 @triton.jit

@@ -1,19 +1,48 @@
 """The per-row rule of each loss. y is the label, u is idk and k is the largest column other than y."""
 
+import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from socrates_kernels import interface
-from socrates_kernels.gpu.arithmetic import INF, exp, finite, log1p, one_minus_exp, only_if
+from socrates_kernels.gpu.arithmetic import INF, exp, finite, log1p, one_minus_exp, only_if, weighted
+from socrates_kernels.gpu.launch import Float32, Int32
 from socrates_kernels.gpu.scan import Scan
+from socrates_kernels.interface import LossSpec
 
-SOCRATES_PAPER = tl.constexpr(interface.SOCRATES_PAPER)
-SOCRATES_AUTHORS = tl.constexpr(interface.SOCRATES_AUTHORS)
-SAT = tl.constexpr(interface.SAT)
-GAMBLERS = tl.constexpr(interface.GAMBLERS)
-FOCAL = tl.constexpr(interface.FOCAL)
+RULES = ("socrates", "socrates authors", "sat", "gamblers", "focal", "warm-up")
+SOCRATES, SOCRATES_AUTHORS, SAT, GAMBLERS, FOCAL, WARM_UP = map(tl.constexpr, range(len(RULES)))
+_WITHOUT_IDK = ("focal", "warm-up")
+_WITH_RIVAL = ("socrates authors",)
+
+
+class Rule(NamedTuple):
+    """A rule and its settings. Differences from 1 are taken on the host, in float64."""
+
+    code: Int32
+    uses_idk: Int32  # Whether idk is in the softmax.
+    uses_rival: Int32  # Whether K can be other than 0.
+    gamma: Float32
+    momentum: Float32
+    step: Float32  # 1 - momentum
+    log_reward: Float32
+    hedge_cost: Float32  # 1 - 1 / reward
+
+
+def rule_for(spec: LossSpec) -> Rule:
+    if spec.rule not in RULES:
+        raise ValueError(f"the Triton kernels have no rule {spec.rule!r}; they have {', '.join(RULES)}")
+    return Rule(
+        code=RULES.index(spec.rule),
+        uses_idk=int(spec.rule not in _WITHOUT_IDK),
+        uses_rival=int(spec.rule in _WITH_RIVAL),
+        gamma=float(spec.gamma),
+        momentum=float(spec.momentum),
+        step=1.0 - spec.momentum,
+        log_reward=math.log(spec.reward),
+        hedge_cost=1 - 1 / spec.reward,
+    )
 
 
 class Probability(NamedTuple):
@@ -27,6 +56,7 @@ class Probability(NamedTuple):
 class Probabilities(NamedTuple):
     peak: tl.tensor
     p_peak: tl.tensor
+    log_sum: tl.tensor  # -ln p_peak
     y: Probability
     u: Probability
     k: Probability
@@ -38,46 +68,68 @@ class Probabilities(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """dL/dz_j = A [j = y] + U [j = u] + K [j = k] - (A + U + K) p_j"""
+    """dL/dz_j = A [j = y] + U [j = u] + K [j = k] - total p_j, where total = A + U + K.
+
+    `at_y`, `at_u` and `at_k` are that gradient at the three columns.
+    """
 
     loss: tl.tensor
-    A: tl.tensor
-    U: tl.tensor
-    K: tl.tensor
+    total: tl.tensor
+    at_y: tl.tensor
+    at_u: tl.tensor
+    at_k: tl.tensor
 
 
 @triton.jit
 def probabilities(s: Scan, z_y: tl.tensor, z_u: tl.tensor) -> Probabilities:
-    top, peak = finite(s.top), tl.maximum(z_u, finite(s.top))
-    e_second, e_y, lesser = exp(s.second - top), exp(z_y - top), exp(-tl.abs(top - z_u))
-    e_top, e_u = tl.where(z_u > top, lesser, 1.0), tl.where(z_u > top, 1.0, lesser)
+    top = finite(s.top)
+    peak = tl.maximum(z_u, top)
+    e_second = exp(s.second - top)
+    e_y = exp(z_y - top)
+    lesser = exp(-tl.abs(top - z_u))
+    e_top = tl.where(z_u > top, lesser, 1.0)
+    e_u = tl.where(z_u > top, 1.0, lesser)
     excess = s.rest * e_second
     beyond_peak = excess * e_top + lesser
-    log_sum, p_peak, q_top = log1p(beyond_peak), 1 / (1 + beyond_peak), 1 / (1 + excess)
-    p_top, not_top = e_top * p_peak, (excess * e_top + e_u) * p_peak
+    log_sum = log1p(beyond_peak)
+    p_peak = 1 / (1 + beyond_peak)
+    q_top = 1 / (1 + excess)
+    p_top = e_top * p_peak
+    not_top = (excess * e_top + e_u) * p_peak
 
     y_leads = z_y == s.top
-    p_y, q_y = e_y * p_top, e_y * q_top
+    p_y = e_y * p_top
+    q_y = e_y * q_top
     y = Probability(p_y, tl.where(y_leads, not_top, 1 - p_y), (z_y - peak) - log_sum)
     u = Probability(e_u * p_peak, (1 + excess) * p_top, (z_u - peak) - log_sum)
-    z_k, p_k = tl.where(y_leads, s.second, s.top), tl.where(y_leads, e_second * p_top, p_top)
+    z_k = tl.where(y_leads, s.second, s.top)
+    p_k = tl.where(y_leads, e_second * p_top, p_top)
     k = Probability(p_k, tl.where(y_leads, 1 - p_k, not_top), (z_k - peak) - log_sum)
     k_is_real = (z_k >= z_u) & (z_k > -INF)
     alpha = tl.where(k_is_real, p_k * one_minus_exp(z_u - z_k), 0.0)
     not_q_y = tl.where(y_leads, excess * q_top, 1 - q_y)
-    return Probabilities(peak, p_peak, y, u, k, q_y, not_q_y, alpha, k_is_real, z_y - z_u)
+    return Probabilities(peak, p_peak, log_sum, y, u, k, q_y, not_q_y, alpha, k_is_real, z_y - z_u)
 
 
 @triton.jit
-def weighted(weight: tl.tensor, log_p: tl.tensor) -> tl.tensor:
-    """A zero weight times ln 0 is 0."""
-    return tl.where(weight == 0, 0.0, weight * log_p)
+def target_source(p: Probabilities, rule: Rule) -> tuple[tl.tensor, tl.tensor]:
+    """What t moves towards, and 1 minus that."""
+    from_p = rule.code == SOCRATES
+    return tl.where(from_p, p.y.p, p.q_y), tl.where(from_p, p.y.complement, p.not_q_y)
 
 
 @triton.jit
-def move_target(t: tl.tensor, source: tl.tensor, momentum: tl.tensor, step: tl.tensor) -> tl.tensor:
+def move_target(t: tl.tensor, source: tl.tensor, rule: Rule) -> tl.tensor:
     """Starting from the nearer end keeps a momentum near 1 from drifting, and one near 0 from cancelling."""
-    return t + step * (source - t) if momentum >= 0.5 else source + momentum * (t - source)
+    return t + rule.step * (source - t) if rule.momentum >= 0.5 else source + rule.momentum * (t - source)
+
+
+@triton.jit
+def _terms(p: Probabilities, loss: tl.tensor, A: tl.tensor, U: tl.tensor, K: tl.tensor) -> Terms:
+    at_y = A * p.y.complement - (U + K) * p.y.p
+    at_u = U * p.u.complement - (A + K) * p.u.p
+    at_k = K * p.k.complement - (A + U) * p.k.p
+    return Terms(loss, A + U + K, at_y, at_u, at_k)
 
 
 @triton.jit
@@ -88,43 +140,36 @@ def socrates(p: Probabilities, t: tl.tensor, not_t: tl.tensor, gamma: tl.tensor,
     B = weighted(t, p.y.log) + weighted(p.alpha * not_t, p.u.log)
     D = tl.where(only_if(authors, p.k_is_real), -weighted(F * not_t, p.u.log), 0.0)
     A = -F * t + tl.where(not_y > 0, gamma * F * p.y.p * (B / not_y), 0.0)
-    return Terms(0 - F * B, A, -F * not_t * p.alpha - D * p.u.p, D * p.k.p)
+    return _terms(p, 0 - F * B, A, -F * not_t * p.alpha - D * p.u.p, D * p.k.p)
 
 
 @triton.jit
 def sat(p: Probabilities, t: tl.tensor, not_t: tl.tensor) -> Terms:
-    return Terms(0 - weighted(t, p.y.log) - weighted(not_t, p.u.log), -t, -not_t, tl.zeros_like(t))
+    return _terms(p, 0 - weighted(t, p.y.log) - weighted(not_t, p.u.log), -t, -not_t, tl.zeros_like(t))
 
 
 @triton.jit
-def gamblers(p: Probabilities, log_reward: tl.tensor) -> Terms:
-    log_hedge, lead = p.u.log - log_reward, p.y_over_u + log_reward
-    odds, y_leads = exp(-tl.abs(lead)), lead >= 0
+def gamblers(p: Probabilities, rule: Rule) -> Terms:
+    """With a reward near 1, p_y + p_u / reward can be near 1 too. So what it lacks of 1 is summed apart."""
+    lead = p.y_over_u + rule.log_reward
+    odds = exp(-tl.abs(lead))
     larger = 1 / (1 + odds)
-    smaller = odds * larger
-    loss = 0 - tl.maximum(p.y.log, log_hedge) - log1p(odds)
-    A, U = -tl.where(y_leads, larger, smaller), -tl.where(y_leads, smaller, larger)
-    return Terms(loss, A, U, tl.zeros_like(loss))
+    A = -tl.where(lead >= 0, larger, odds * larger)
+    U = -tl.where(lead >= 0, odds * larger, larger)
+    rest = p.not_q_y * p.u.complement
+    deficit = rest + rule.hedge_cost * p.u.p
+    far_from_1 = tl.maximum(p.y.log, p.u.log - rule.log_reward) + log1p(odds)
+    loss = 0 - tl.where(tl.abs(deficit) < 0.5, log1p(-deficit), far_from_1)
+    return Terms(loss, A + U, A * deficit, U * rest - A * rule.hedge_cost * p.u.p, -(A + U) * p.k.p)
 
 
 @triton.jit
-def apply_rule(
-    p: Probabilities,
-    before: tl.tensor,
-    rule: tl.tensor,
-    gamma: tl.tensor,
-    momentum: tl.tensor,
-    step: tl.tensor,
-    log_reward: tl.tensor,
-) -> tuple[Terms, tl.tensor]:
-    """The terms and the new target. `step` is 1 - momentum, taken in float64."""
-    from_p = rule == SOCRATES_PAPER
-    t = move_target(before, tl.where(from_p, p.y.p, p.q_y), momentum, step)
-    not_t = move_target(1 - before, tl.where(from_p, p.y.complement, p.not_q_y), momentum, step)
-    if rule == SAT:
+def apply_rule(p: Probabilities, t: tl.tensor, not_t: tl.tensor, rule: Rule) -> Terms:
+    """The focal loss and the warm-up are Socrates, with a momentum of 1 and no idk."""
+    if rule.code == SAT:
         terms = sat(p, t, not_t)
-    elif rule == GAMBLERS:
-        terms = gamblers(p, log_reward)
+    elif rule.code == GAMBLERS:
+        terms = gamblers(p, rule)
     else:
-        terms = socrates(p, t, not_t, gamma, rule == SOCRATES_AUTHORS)
-    return terms, t
+        terms = socrates(p, t, not_t, rule.gamma, rule.code == SOCRATES_AUTHORS)
+    return terms

@@ -1,8 +1,10 @@
-"""The metrics: `scan_logits` reads the logits, and `tally_rows` applies the per-row rule and fills the bins.
+"""The metrics: `scan_logits` reads the logits, and `bin_rows` applies the per-row rule and fills the bins.
 
 The two are apart because a scan wants few rows in a program, and the bins want many. A loss with a meter does
 the scan itself.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,8 +12,11 @@ import triton.language as tl
 from socrates_kernels import interface
 from socrates_kernels.gpu.arithmetic import INF, exp, log1p, one_minus_exp, only_if
 from socrates_kernels.gpu.bins import add_confidence, add_key, add_total
-from socrates_kernels.gpu.launch import Kernel
-from socrates_kernels.gpu.planes import (
+from socrates_kernels.gpu.fetch import scan
+from socrates_kernels.gpu.launch import Float32, Float32s, Int32, Int64, Int64s, Kernel
+from socrates_kernels.gpu.rows import Layout, load_column, load_idk, present, program_rows, row_address
+from socrates_kernels.gpu.split import Parts
+from socrates_kernels.gpu.words import (
     IDK_LOGIT,
     LABEL_LOGIT,
     PREDICTION,
@@ -19,55 +24,58 @@ from socrates_kernels.gpu.planes import (
     SECOND,
     SQUARES,
     TOP,
+    Words,
     get,
+    get_column,
     put_scan,
 )
-from socrates_kernels.gpu.rows import load, program_rows
-from socrates_kernels.gpu.scan import scan_rows
 
 LAST_ROW = tl.constexpr(interface.LAST_ROW)
-# What `labels` is: absent, to be checked, or a loss's, whose ignored and faulty rows are left out.
-UNLABELLED, CHECKED, LENIENT = map(tl.constexpr, range(3))
-# Bit i of `keep` asks for the i-th of these.
-FLOAT_FIELDS: tuple[interface.Field, ...] = (
-    "confidence",
-    "confidence_key",
-    "gap_key",
-    "idk_key",
-    "nll",
-    "brier",
-)
+FLOAT_FIELDS = ("confidence", "confidence_key", "gap_key", "idk_key", "nll", "brier")
+
+
+class Truth(NamedTuple):
+    """The labels, if there are any."""
+
+    labels: Int64s
+    ignores: Int32
+    ignore_index: Int64
+    first_row: Int64  # From which a faulty row's number counts. A loss gives -1, and such rows are left out.
+
+
+class Bins(NamedTuple):
+    """An `interface.Tally`, as the kernel takes it."""
+
+    words: Int64s
+    bins: Int32
+    resolution: Int32
+    full: Int32
+    widened: Float32  # 1 + slack
+
+
+class Kept(NamedTuple):
+    """Bit i of `wanted` asks for the i-th of FLOAT_FIELDS. Those fill the lines of `fields`, in that order."""
+
+    fields: Float32s
+    wanted: Int32
 
 
 @Kernel
 def scan_logits(
     logits: tl.tensor,
-    labels: tl.tensor,
-    scanned: tl.tensor,
-    rows: tl.int64,
-    row_stride: tl.int64,
-    stride: tl.int64,
-    classes: tl.int32,
-    idk: tl.int32,
-    mode: tl.int32,
+    layout: Layout,
+    parts: Parts,
+    truth: Truth,
     scale: tl.float32,
-    ROWS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BLOCK: tl.constexpr,
-    SLOTS: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    scanned: tl.tensor,
+    TILE: tl.constexpr,
 ) -> None:
-    row, live = program_rows(tl.program_id(0), rows, ROWS)
-    address, label = (
-        logits + row * row_stride,
-        tl.load(labels + row, only_if(mode != UNLABELLED, live), other=-1),
-    )
-    s = scan_rows(
-        address, classes, stride, tl.full((ROWS,), -1, tl.int32), scale, GROUP, BLOCK, SLOTS, ALIGNED
-    )
-    z_y = load(address + label * stride, (label >= 0) & (label < classes))
-    z_u = load(address + classes.to(tl.int64) * stride, only_if(idk != 0, live))
-    put_scan(scanned + row, rows, s, z_y, z_u, live)
+    row, live = program_rows(tl.program_id(0), layout.rows, TILE)
+    address = row_address(logits, layout, row)
+    label = tl.load(truth.labels + row, only_if(present(truth.labels), live), other=-1)
+    s = scan(address, layout, parts, row, tl.full(row.shape, -1, tl.int32), scale, TILE, False)
+    z_y = load_column(address, layout, label)
+    put_scan(Words(scanned + row, layout.rows, live), s, z_y, load_idk(address, layout, live), TILE)
 
 
 @triton.jit
@@ -83,70 +91,72 @@ def _keep(at: tl.tensor, rows: tl.tensor, wanted: tl.tensor, values: tl.tensor, 
 
 
 @Kernel
-def tally_rows(
+def bin_rows(
     scanned: tl.tensor,
-    labels: tl.tensor,
-    words: tl.tensor,
-    fields: tl.tensor,
-    rows: tl.int64,
-    first_row: tl.int64,
-    ignore_index: tl.int64,
-    classes: tl.int32,
-    idk: tl.int32,
-    mode: tl.int32,
-    keep: tl.int32,
-    bins: tl.int32,
-    resolution: tl.int32,
-    full: tl.int32,
-    widened: tl.float32,
+    layout: Layout,
+    truth: Truth,
     scale: tl.float32,
-    ROWS: tl.constexpr,
+    tally: Bins,
+    kept: Kept,
+    TILE: tl.constexpr,
 ) -> None:
-    row, live = program_rows(tl.program_id(0), rows, ROWS)
-    at, label = scanned + row, tl.load(labels + row, only_if(mode != UNLABELLED, live), other=0)
-    top, rest = get(at, rows, TOP), get(at, rows, REST)
-    z_y, z_u = get(at, rows, LABEL_LOGIT), get(at, rows, IDK_LOGIT)
+    row, live = program_rows(tl.program_id(0), layout.rows, TILE)
+    words = Words(scanned + row, layout.rows, live)
+    label = tl.load(truth.labels + row, only_if(present(truth.labels), live), other=0)
+    top = get(words, TOP, TILE)
+    rest = get(words, REST, TILE)
+    z_y = get(words, LABEL_LOGIT, TILE)
+    z_u = get(words, IDK_LOGIT, TILE)
     has_softmax = (tl.abs(top) < INF) & (rest == rest) & (z_u < INF)
-    in_range = (label >= 0) & (label < classes)
-    counted = live & has_softmax & in_range & ~only_if(mode == LENIENT, label == ignore_index)
-    if mode != LENIENT:
-        _mark_first(words, first_row + row, live & ~has_softmax)
-        _mark_first(words + 1, first_row + row, live & ~in_range)
+    in_range = (label >= 0) & (label < layout.classes)
+    heeded = live & ~only_if(truth.ignores != 0, label == truth.ignore_index)
+    counted = heeded & has_softmax & in_range
+    if truth.first_row >= 0:
+        _mark_first(tally.words, truth.first_row + row, heeded & ~has_softmax)
+        _mark_first(tally.words + 1, truth.first_row + row, heeded & ~in_range)
 
-    correct = tl.load(at + PREDICTION * rows) == label
-    margin = (top - get(at, rows, SECOND)) * scale
-    e_second, one = exp(-margin), tl.full((ROWS,), 1.0, tl.float32)
+    correct = get_column(words, PREDICTION, TILE) == label
+    margin = (top - get(words, SECOND, TILE)) * scale
+    e_second = exp(-margin)
+    one = tl.full(row.shape, 1.0, tl.float32)
     excess = rest * e_second
-    confidence, log_sum = tl.div_rn(one, 1 + excess), log1p(excess)
+    confidence = tl.div_rn(one, 1 + excess)
+    log_sum = log1p(excess)
     confidence_key = margin - tl.log(rest)
     gap_key = margin + tl.log(one_minus_exp(-margin) / (1 + rest))
-    idk_key, nll = (top - z_u) * scale + log_sum, (top - z_y) * scale + log_sum
-    others, q_y = get(at, rows, SQUARES) * e_second * e_second, exp((z_y - top) * scale) * confidence
+    idk_key = (top - z_u) * scale + log_sum
+    nll = (top - z_y) * scale + log_sum
+    others = get(words, SQUARES, TILE) * e_second * e_second
+    q_y = exp((z_y - top) * scale) * confidence
     square = confidence * confidence
     brier = tl.where(z_y == top, (excess * excess + others) * square, (1 + others) * square + 1 - 2 * q_y)
 
-    out = _keep(fields + row, rows, keep & 1, confidence, live)
-    out = _keep(out, rows, keep & 2, confidence_key, live)
-    out = _keep(out, rows, keep & 4, gap_key, live)
-    out = _keep(out, rows, keep & 8, idk_key, live)
-    out = _keep(out, rows, keep & 16, nll, live)
-    _keep(out, rows, keep & 32, brier, live)
+    out = _keep(kept.fields + row, layout.rows, kept.wanted & 1, confidence, live)
+    out = _keep(out, layout.rows, kept.wanted & 2, confidence_key, live)
+    out = _keep(out, layout.rows, kept.wanted & 4, gap_key, live)
+    out = _keep(out, layout.rows, kept.wanted & 8, idk_key, live)
+    out = _keep(out, layout.rows, kept.wanted & 16, nll, live)
+    _keep(out, layout.rows, kept.wanted & 32, brier, live)
 
-    totals, counts = (words + 2).to(tl.pointer_type(tl.float64)), words + 5 + 2 * bins
+    bins = tally.bins
+    totals = (tally.words + 2).to(tl.pointer_type(tl.float64))
+    counts = tally.words + 5 + 2 * bins
     if bins > 0:
-        add_confidence(totals + 3, counts, bins, widened, confidence, correct, counted)
-    if full != 0:
+        add_confidence(totals + 3, counts, bins, tally.widened, confidence, correct, counted)
+    if tally.full != 0:
         add_total(totals, nll, counted)
         add_total(totals + 1, brier, counted)
-        if idk != 0:
-            lesser, idk_wins = exp(-tl.abs(top - z_u) * scale), z_u > top
+        if layout.idk != 0:
+            lesser = exp(-tl.abs(top - z_u) * scale)
+            idk_wins = z_u > top
             p_peak = tl.div_rn(one, 1 + lesser + tl.where(idk_wins, excess * lesser, excess))
             add_total(totals + 2, tl.where(idk_wins, p_peak, lesser * p_peak), counted)
             right = correct & ~idk_wins
-            add_confidence(totals + 3 + bins, counts + 2 * bins, bins, widened, p_peak, right, counted)
+            add_confidence(totals + 3 + bins, counts + 2 * bins, bins, tally.widened, p_peak, right, counted)
+    resolution = tally.resolution
     if resolution > 0:
         ranking = counts + 4 * bins
         add_key(ranking, resolution, confidence_key, correct, counted)
         add_key(ranking + 2 * resolution, resolution, gap_key, correct, counted)
-        if idk != 0:
+        if layout.idk != 0:
             add_key(ranking + 4 * resolution, resolution, idk_key, correct, counted)

@@ -1,6 +1,6 @@
 """Launch shapes, by width. Autotuning would run a kernel several times, and move the targets each time.
 
-`python -m bench.sweep` times the alternatives.
+`python -m bench.sweep` checks and times the alternatives.
 """
 
 from typing import NamedTuple
@@ -8,30 +8,55 @@ from typing import NamedTuple
 from socrates_kernels.interface import MAX_COLUMNS
 
 
-class Shape(NamedTuple):
-    """Up to `widest` columns: a program's rows, the 16-byte groups of each read at a time, and its warps.
+class Tile(NamedTuple):
+    """What a program takes at a time. These are a kernel's compile-time constants."""
 
-    With no groups, it reads whole rows an element at a time.
-    """
+    rows: int
+    warps: int
+    block: int = 0  # The columns of one step. With none, whole rows are read an element at a time.
+    group: int = 1  # The columns in 16 bytes.
+    slots: int = 0  # The single columns read outside those steps.
+    aligned: bool = False  # Whether a group is one access.
+    planar: bool = False
+    pack: int = 1  # The neighbouring rows of a plane in one access.
+    split: bool = False  # Whether the rows were scanned in parts, which then fill the slots.
+
+
+class Shape(NamedTuple):
+    """Up to `widest` columns: a program's rows, the 16-byte groups of each read at a time, and its warps."""
 
     widest: int
     rows: int
     groups: int
     warps: int
 
-    def constants(self, itemsize: int) -> tuple[int, int, int, int, bool]:
-        """ROWS, GROUP, BLOCK, SLOTS and ALIGNED. The fine pass has slots for two edges and two groups."""
+    def tile(self, itemsize: int, aligned: bool = True) -> Tile:
+        """With groups, the fine pass has slots for two edges and two groups."""
         group = 16 // itemsize
         if self.groups:
-            return self.rows, group, self.groups * group, 4 * group, self is not STRIDED
-        return self.rows, group, 0, self.widest, False
+            return Tile(self.rows, self.warps, self.groups * group, group, 4 * group, aligned)
+        return Tile(self.rows, self.warps, slots=self.widest)
+
+
+class PlanarShape(NamedTuple):
+    """The most rows that a thread takes, the planes that it reads at a time, and a program's warps."""
+
+    pack: int
+    planes: int
+    warps: int
+
+    def tile(self, itemsize: int, aligned_to: int) -> Tile:
+        """Each plane starts at a multiple of `aligned_to` rows."""
+        pack = min(self.pack, 16 // itemsize)
+        pack = 1 if aligned_to % pack else pack
+        return Tile(32 * self.warps * max(pack, 2), self.warps, self.planes, planar=True, pack=pack)
 
 
 _NARROW = [Shape(16, 128, 0, 4), Shape(32, 128, 0, 4)]
 _WIDE = [Shape(2048, 16, 8, 4), Shape(16384, 4, 64, 4), Shape(MAX_COLUMNS, 1, 512, 8)]
 LOSS = [*_NARROW, Shape(256, 64, 4, 4), *_WIDE]
 # A small batch in one program saves a launch, which costs more than the rows do.
-ALONE = [*_NARROW, Shape(128, 128, 4, 16)]
+ONE_PROGRAM = [*_NARROW, Shape(128, 128, 4, 16)]
 # Without groups a row's sums do not depend on its address, so equal rows tie exactly.
 SCORES = [*_NARROW, Shape(128, 32, 0, 4), *_WIDE]
 SOFTMAX = [Shape(32, 64, 0, 4), Shape(256, 32, 4, 4), Shape(4096, 4, 64, 4), Shape(MAX_COLUMNS, 1, 512, 8)]
@@ -45,9 +70,41 @@ GRADIENT = [
 # Wide rows that cannot be read 16 bytes at a time need a register for each address.
 STRIDED = Shape(MAX_COLUMNS, 8, 16, 4)
 
+# A thread applies the rule to each of its rows, and has the registers for four.
+PLANAR_SCAN = PlanarShape(4, 4, 4)
+PLANAR_GRADIENT = PlanarShape(8, 4, 4)
+PLANES_PER_PROGRAM = 32  # Of the gradient.
+# A thread walks through all the planes. Many planes of few rows would leave the card idle, and go as strided.
+MANY_PLANES = 1024
+FEW_PLANAR_ROWS = 65536
 
-def shape_for(table: list[Shape], columns: int, aligned: bool = True) -> Shape:
+# As many rows as MERGE takes, each wider than two parts, are split among programs.
+PART = Shape(MAX_COLUMNS, 1, 512, 8)
+PART_COLUMNS = 8192
+MERGE = Tile(128, 4, slots=32, split=True)
+
+# These kernels read an element at a time: the p-norm, and that of mixed labels.
+_PLAIN = {32: Tile(32, 4, 16), 2048: Tile(4, 4, 128), MAX_COLUMNS: Tile(1, 8, 2048)}
+_PLAIN_PLANAR = Tile(512, 4, 1)
+
+# A step of the mean over a sample's positions takes `block` values of each of `rows` samples.
+SPANS = [Tile(2048 // block, 4, block) for block in (4, 32, 256, 2048)]
+COMMIT = Tile(1024, 8)
+COMMIT_PROGRAMS = 128
+BINS = Tile(1024, 8)
+
+
+def shape_for(table: list[Shape], columns: int) -> Shape:
     for shape in table:
         if columns <= shape.widest:
-            return shape if aligned or not shape.groups else STRIDED
+            return shape
     raise ValueError(f"no launch shape takes {columns} columns")
+
+
+def tile_for(table: list[Shape], columns: int, itemsize: int, aligned: bool) -> Tile:
+    shape = shape_for(table, columns)
+    return (shape if aligned or not shape.groups else STRIDED).tile(itemsize, aligned)
+
+
+def plain_tile(columns: int, planar: bool) -> Tile:
+    return _PLAIN_PLANAR if planar else next(tile for widest, tile in _PLAIN.items() if columns <= widest)

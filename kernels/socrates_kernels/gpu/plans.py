@@ -1,0 +1,166 @@
+"""Everything about a launch that follows from sizes, strides and settings.
+
+A training loop repeats those, so each plan is worked out once and then looked up.
+"""
+
+from functools import lru_cache
+from math import gcd, prod
+from typing import NamedTuple
+
+from socrates_kernels.gpu import shapes
+from socrates_kernels.gpu.forward import Settings, Steps
+from socrates_kernels.gpu.gradient import Sweep, loss_gradient, planar_gradient
+from socrates_kernels.gpu.labels import Labelling
+from socrates_kernels.gpu.launch import Kernel
+from socrates_kernels.gpu.rows import Layout
+from socrates_kernels.gpu.rules import rule_for
+from socrates_kernels.gpu.shapes import Shape, Tile, tile_for
+from socrates_kernels.gpu.split import Parts
+from socrates_kernels.gpu.words import ALWAYS_SAVED, FACTOR_WORDS, OptionalLines
+from socrates_kernels.interface import MEAN, NONE, SUM, LossSpec
+
+_PLANS = 256
+_WHOLE = Parts(None, 0, 0)
+
+Sizes = tuple[int, ...]
+
+
+class ScanPlan(NamedTuple):
+    layout: Layout
+    tile: Tile
+    programs: int
+    parts: Parts  # Still without their tensor.
+
+
+class LossPlan(NamedTuple):
+    scan: ScanPlan
+    settings: Settings
+    constants: tuple[Tile, Steps]
+    loss_shape: Sizes
+    saved_size: int
+
+
+class GradientPlan(NamedTuple):
+    kernel: Kernel
+    programs: int
+    constants: tuple[Tile, bool]
+    sweep: Sweep
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def layout_of(shape: Sizes, strides: Sizes, idk: int) -> Layout:
+    rows = prod(shape) // shape[1]
+    classes = shape[1] - idk
+    if len(shape) == 2:
+        return Layout(rows, rows, 0, strides[0], strides[1], classes, int(idk))
+    run_stride, stride, row_stride = strides
+    if shape[2] == 1:
+        return Layout(rows, rows, 0, run_stride, stride, classes, int(idk))
+    if shape[0] == 1 or run_stride == shape[2] * row_stride:
+        return Layout(rows, rows, 0, row_stride, stride, classes, int(idk))
+    return Layout(rows, shape[2], run_stride, row_stride, stride, classes, int(idk))
+
+
+def _is_planar(shape: Sizes, strides: Sizes) -> bool:
+    """`interface.is_planar`, which decides how the gradient is laid out."""
+    return len(shape) == 3 and strides[2] == 1 and strides[1] != 1
+
+
+def _planes_aligned_to(layout: Layout, aligned: bool) -> int:
+    return gcd(layout.run, layout.run_stride, layout.stride) if aligned and layout.row_stride == 1 else 1
+
+
+@lru_cache(_PLANS)
+def saved_lines(spec: LossSpec) -> tuple[OptionalLines, int]:
+    """Where the optional lines are, and how many lines there are in all."""
+    rule = rule_for(spec)
+    wanted = (rule.uses_idk, 2 * rule.uses_rival, int(spec.mixed or spec.smoothing > 0), 2 * spec.mixed)
+    starts = [ALWAYS_SAVED + sum(wanted[:place]) if size else 0 for place, size in enumerate(wanted)]
+    return OptionalLines(*starts), ALWAYS_SAVED + sum(wanted)
+
+
+def saved_size(rows: int, spec: LossSpec) -> int:
+    return FACTOR_WORDS.value + rows * saved_lines(spec)[1]
+
+
+def _plan_scan(
+    table: list[Shape], shape: Sizes, strides: Sizes, itemsize: int, aligned: bool, idk: bool
+) -> ScanPlan:
+    layout = layout_of(shape, strides, idk)
+    parts = _WHOLE
+    if _is_planar(shape, strides) and (
+        shape[1] <= shapes.MANY_PLANES or layout.rows > shapes.FEW_PLANAR_ROWS
+    ):
+        tile = shapes.PLANAR_SCAN.tile(itemsize, _planes_aligned_to(layout, aligned))
+    elif layout.stride == 1 and layout.rows <= shapes.MERGE.rows and layout.classes > 2 * shapes.PART_COLUMNS:
+        tile = shapes.MERGE
+        per_row = min(blocks(layout.classes, shapes.PART_COLUMNS), tile.slots)
+        parts = Parts(None, per_row, blocks(layout.classes, per_row))
+    else:
+        tile = tile_for(table, shape[1], itemsize, layout.stride == 1)
+    return ScanPlan(layout, tile, blocks(layout.rows, tile.rows), parts)
+
+
+@lru_cache(_PLANS)
+def plan_scores(shape: Sizes, strides: Sizes, itemsize: int, aligned: bool, idk: bool) -> ScanPlan:
+    """`aligned` is whether the logits start at a multiple of 16 bytes."""
+    return _plan_scan(shapes.SCORES, shape, strides, itemsize, aligned, idk)
+
+
+@lru_cache(_PLANS)
+def plan_loss(
+    shape: Sizes,
+    strides: Sizes,
+    itemsize: int,
+    aligned: bool,
+    spec: LossSpec,
+    metered: bool,
+    may_commit: bool,
+) -> LossPlan:
+    if spec.reduction not in (MEAN, SUM, NONE):
+        raise ValueError(f"there is no reduction {spec.reduction!r}")
+    rows = prod(shape) // shape[1]
+    largest = shapes.ONE_PROGRAM[-1]
+    small = may_commit and rows <= largest.rows and shape[1] <= largest.widest and strides[1] == 1
+    scan = _plan_scan(
+        shapes.ONE_PROGRAM if small else shapes.LOSS, shape, strides, itemsize, aligned, spec.idk
+    )
+    lines, _ = saved_lines(spec)
+    labelling = Labelling(spec.ignore_index, 1.0 - spec.smoothing, float(spec.smoothing))
+    commits = small or (may_commit and scan.tile.split)
+    return LossPlan(
+        scan,
+        Settings(rule_for(spec), labelling, lines, spec.reduction),
+        (scan.tile, Steps(lines.floor != 0, spec.mixed, metered, commits)),
+        (rows,) if spec.reduction == NONE else (),
+        saved_size(rows, spec),
+    )
+
+
+@lru_cache(_PLANS)
+def plan_gradient(
+    shape: Sizes, strides: Sizes, out_strides: Sizes, itemsize: int, aligned: bool, spec: LossSpec
+) -> GradientPlan:
+    """`aligned` is whether the logits, the gradient and the saved words start at multiples of 16 bytes."""
+    source = layout_of(shape, strides, spec.idk)
+    out = layout_of(shape, out_strides, spec.idk)
+    if out.stride != 1 or _is_planar(shape, strides):
+        kernel = planar_gradient
+        aligned_to = gcd(_planes_aligned_to(source, aligned), _planes_aligned_to(out, aligned))
+        tile = shapes.PLANAR_GRADIENT.tile(itemsize, aligned_to)
+        width = shapes.PLANES_PER_PROGRAM
+    else:
+        kernel = loss_gradient
+        # Wide loads need each row to be aligned as its gradient is.
+        shifts = [a - b for size, a, b in zip(shape, strides, out_strides, strict=True) if size > 1]
+        alike = aligned and source.stride == 1 and gcd(*shifts) * itemsize % 16 == 0
+        tile = tile_for(shapes.GRADIENT, shape[1], itemsize, alike)
+        width = tile.block or shape[1]
+    lines, _ = saved_lines(spec)
+    sweep = Sweep(source, out, lines, blocks(source.classes, width), width)
+    return GradientPlan(
+        kernel, blocks(source.rows, tile.rows) * sweep.blocks, (tile, lines.floor != 0), sweep
+    )

@@ -1,0 +1,46 @@
+"""The key of the p-norm score. It needs the row's mean first, so it reads the logits twice more, on request."""
+
+import triton.language as tl
+
+from socrates_kernels.gpu.arithmetic import INF, log1p, one_minus_exp
+from socrates_kernels.gpu.launch import Kernel
+from socrates_kernels.gpu.rows import Layout, load_plainly, program_rows, row_address
+from socrates_kernels.gpu.words import PREDICTION, TOP, Words, get, get_column
+
+
+@Kernel
+def pnorm_rows(
+    logits: tl.tensor, layout: Layout, scanned: tl.tensor, keys: tl.tensor, TILE: tl.constexpr
+) -> None:
+    """The score is (1 + R)^(-1/5), with R the sum of |v / v_top|^5 over the other classes.
+
+    v = z - mean cancels, and its fifth power can overflow, so the sums are float64.
+    """
+    row, live = program_rows(tl.program_id(0), layout.rows, TILE)
+    address = row_address(logits, layout, row)
+    words = Words(scanned + row, layout.rows, live)
+    top = get(words, TOP, TILE).to(tl.float64)[:, None]
+    prediction = get_column(words, PREDICTION, TILE)[:, None]
+
+    gaps = tl.zeros((TILE.rows, TILE.block), tl.float64)
+    counts = tl.zeros((TILE.rows, TILE.block), tl.int32)
+    first = 0
+    while first < layout.classes:
+        column, z = load_plainly(address, layout, first, TILE)
+        gaps += tl.where(z == -INF, 0.0, top - z.to(tl.float64))
+        counts += (z != -INF).to(tl.int32)
+        first += TILE.block
+    v_top = tl.sum(gaps, 1) / tl.sum(counts, 1).to(tl.float64)
+
+    inverse = (1 / v_top)[:, None]
+    powers = tl.zeros((TILE.rows, TILE.block), tl.float64)
+    first = 0
+    while first < layout.classes:
+        column, z = load_plainly(address, layout, first, TILE)
+        ratio = tl.abs(1 - (top - z.to(tl.float64)) * inverse)
+        square = ratio * ratio
+        powers += tl.where((z == -INF) | (column == prediction), 0.0, square * square * ratio)
+        first += TILE.block
+    x = log1p(tl.sum(powers, 1).to(tl.float32)) / 5
+    # This is -ln(expm1(x)).
+    tl.store(keys + row, tl.where(v_top == 0, -INF, -x - tl.log(one_minus_exp(-x))), live)
