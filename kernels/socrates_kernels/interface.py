@@ -87,7 +87,7 @@ class Batch(NamedTuple):
     labels: Tensor  # int64. Of a mixed label, the higher peak, which is also what a tally takes for true.
     weight: Tensor | None = None  # For each real class. With mixed labels, their mean follows.
     targets: Tensor | None = None
-    index: Tensor | None = None
+    index: Tensor | None = None  # type: ignore[assignment]
     span: int = 1
     other: Tensor | None = None  # int64: the lower peak, or -1.
     shares: Tensor | None = None  # (rows, 3): the heights of the two peaks above the floor, and ε.

@@ -58,9 +58,9 @@ def add_idk_output(linear: Layer) -> Layer:
             f"add_idk_output takes the model's last nn.Linear or convolution, not {type(linear).__name__}"
         )
     layer: Any = linear
-    settings = {"bias": layer.bias is not None, "device": "meta"}  # So it draws no random numbers.
+    settings: dict[str, Any] = {"bias": layer.bias is not None, "device": "meta"}  # So it draws no random numbers.
     if kind is nn.Linear:
-        wider = kind(layer.in_features, layer.out_features + 1, **settings)
+        wider: Any = kind(layer.in_features, layer.out_features + 1, **settings)
     elif layer.groups != 1:
         raise ValueError(f"the convolution has {layer.groups} groups; one more output needs groups=1")
     else:

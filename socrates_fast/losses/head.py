@@ -51,7 +51,8 @@ def head_loss(
     sources = (head.hidden, weight, bias)
     wanted = [torch.is_grad_enabled() and source is not None and source.requires_grad for source in sources]
     at_once = spec.reduction != NONE and head.dtype != torch.float16
-    loss, factor, before, *gradients = (head_forward if is_compiling() or is_tracing() else _forward)(
+    run: Any = head_forward if is_compiling() or is_tracing() else _forward
+    loss, factor, before, *gradients = run(
         *(None if source is None else source.detach() for source in sources),
         head.dtype,
         [each and at_once for each in wanted],

@@ -20,7 +20,7 @@ from socrates_fast.verification.findings import TOLERANCES, Finding, relative_er
 IGNORED = -100
 # Rows with nothing larger are sums of terms that underflow in float32, and are judged only among the others.
 _UNDERFLOW = 1e-30
-_HEAD_ROWS = 45
+_HEAD_ROWS = 64
 _HEAD_OPTIONS = {"gamma": 2.0, "momentum": 0.9, "reward": 2.2}
 
 
@@ -28,7 +28,7 @@ class _Draws(NamedTuple):
     """What a loss takes besides a case's logits."""
 
     labels: Tensor
-    index: Tensor
+    slots: Tensor
     targets: Tensor
     weight: Tensor | None
     upstream: Tensor
@@ -72,14 +72,14 @@ def check_loss(
     drawn = _draw(case, name, weighted, mixed, options)
     if planar:
         samples = len(case.as_planes("cpu"))
-        index = drawn.index[:samples] if per_sample else drawn.index.view(samples, -1)
+        index = drawn.slots[:samples] if per_sample else drawn.slots.view(samples, -1)
         labels = drawn.labels.unflatten(0, (samples, -1)).movedim(1, -1).contiguous()
-        drawn = drawn._replace(labels=labels, index=index)
+        drawn = drawn._replace(labels=labels, slots=index)
 
     def run(function: Callable[..., Tensor], logits: Tensor, targets: Tensor, scale: float) -> list[Tensor]:
         device = logits.device
         leaf = logits.detach().requires_grad_()
-        state = (targets, drawn.index.to(device)) if LOSSES[name].has_targets else ()
+        state = (targets, drawn.slots.to(device)) if LOSSES[name].has_targets else ()
         weight = None if drawn.weight is None else drawn.weight.to(device)
         own = leaf.clone() if options.get("overwrite") else leaf
         value = function(own, drawn.labels.to(device), *state, weight=weight, **options)
@@ -112,7 +112,7 @@ def check_head(
     options = {option: value for option, value in _HEAD_OPTIONS.items() if option in entry.options}
     exact = logits.double().requires_grad_()
     targets = drawn.targets.double()
-    state = (targets, drawn.index) if entry.has_targets else ()
+    state = (targets, drawn.slots) if entry.has_targets else ()
     value = _functions(name)[1](
         exact, drawn.labels, *state, weight=drawn.weight, reduction=reduction, **options
     )

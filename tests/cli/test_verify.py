@@ -69,20 +69,26 @@ def scale_the_gradient(result, *arguments):
     result *= 1.0001
 
 
+def scale_the_written_gradient(result, *arguments):
+    if result is not None:
+        result[1].mul_(1.0001)
+
+
 def lose_saturated_rows(result, *arguments):
-    result[result.abs() < 1e-9] = 0
+    gradient = arguments[-1]
+    gradient[gradient.abs() < 1e-9] = 0
 
 
 def spoil_one_element(result, *arguments):
     result[-1, -1] = torch.nan
 
 
-def move_an_unnamed_target(result, logits, labels, targets, *arguments):
-    if targets is not None:
-        targets[targets.argmax()] -= 1e-3
+def move_an_unnamed_target(result, logits, batch, *arguments):
+    if result is not None and batch.targets is not None:
+        batch.targets[batch.targets.argmax()] -= 1e-3
 
 
-def miscount(result, logits, labels, idk, temperature, tally, *arguments):
+def miscount(result, logits, labels, spec, tally, *arguments):
     if tally.resolution:
         tally.counts[-1] += 1
 
@@ -96,9 +102,9 @@ def shift_the_confidence(result, *arguments):
 @pytest.mark.parametrize(
     ("kernel", "fault", "check", "quantity"),
     [
-        ("loss_backward", scale_the_gradient, "socrates", "gradient"),
+        ("loss_with_gradient", scale_the_written_gradient, "socrates", "gradient"),
         ("loss_backward", lose_saturated_rows, "focal", "gradient"),
-        ("loss_forward", move_an_unnamed_target, "sat", "targets"),
+        ("loss_with_gradient", move_an_unnamed_target, "sat", "targets"),
         ("softmax_forward", spoil_one_element, "softmax", "output"),
         ("softmax_backward", scale_the_gradient, "softmax", "gradient"),
         ("score_rows", miscount, "metrics", "counts"),

@@ -86,7 +86,7 @@ def test_mixed_labels_and_a_tied_weight(backend, head):
 @each_backend
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.bfloat16, 1.6e-2)], ids=str)
 def test_under_autocast_and_a_loss_scale(backend, device, head, dtype, tolerance):
-    """Each side rounds its products to `dtype`, in its own order, so they may differ by twice the tolerance."""
+    """Each side rounds its products in its own order, so they may differ by twice the tolerance."""
     with torch.autocast(device, dtype):
         fused, whole = both_ways(lambda: sf.GamblersLoss(class_dim=-1, backend=backend), *head, scale=1024.0)
     assert [each.dtype for each in fused] == [each.dtype for each in whole]
