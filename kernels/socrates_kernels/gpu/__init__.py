@@ -8,6 +8,7 @@ from torch import Tensor
 from socrates_kernels.gpu import plans, shapes
 from socrates_kernels.gpu.commit import Counts, Results, average_spans, commit_loss
 from socrates_kernels.gpu.forward import loss_rows
+from socrates_kernels.gpu.launch import INTERPRETED
 from socrates_kernels.gpu.mixed import find_peaks
 from socrates_kernels.gpu.plans import ScanPlan, blocks, layout_of, plan_gradient, plan_loss, plan_scores
 from socrates_kernels.gpu.pnorm import pnorm_rows
@@ -28,6 +29,7 @@ from socrates_kernels.interface import (
     Tally,
     fresh_like,
     is_planar,
+    refuse_on_cpu,
 )
 
 __all__ = ["RULES", "GpuKernels"]
@@ -133,6 +135,8 @@ def _loss_rows(
         logits.shape, logits.stride(), logits.itemsize, aligned, spec, tally is not None, may_commit
     )
     layout, tile, programs, parts = scan
+    if INTERPRETED:
+        refuse_on_cpu(batch, spec, layout.classes)
     steps = constants[1]
     targets = batch.targets
     out = Results(
@@ -147,7 +151,7 @@ def _loss_rows(
     num_targets = -1 if targets is None else targets.numel()
     loss_rows.launch(programs, constants, logits, layout, parts, batch, num_targets, settings, out)
     if tally is not None:
-        truth = Truth(batch.labels, int(not spec.mixed), spec.ignore_index, -1)
+        truth = Truth(batch.labels, 1, spec.ignore_index, -1)
         _bin_rows(out.scanned, layout, truth, 1.0, tally, _NO_FIELDS)
     return out
 

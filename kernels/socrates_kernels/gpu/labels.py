@@ -73,7 +73,7 @@ def read_labels(
 ) -> Labels:
     """`num_targets` is -1 for no targets: a null pointer would not tell that from an empty tensor."""
     label = tl.load(batch.labels + row)
-    counted = live if MIXED else live & (label != labelling.ignore_index)
+    counted = live & (label != labelling.ignore_index)
     slot = target_slot(batch, row // batch.span if batch.span > 1 else row)
     has_targets = num_targets >= 0
     no_slot = only_if(has_targets, (slot < 0) | (slot >= num_targets))

@@ -47,7 +47,7 @@ def find_peaks(weights: tl.tensor, layout: Layout, out: MixedTensors, TILE: tl.c
     first = 0
     while first < layout.classes:
         column, w = load_plainly(address, layout, first, TILE)
-        is_peak = w - floor[:, None] > FLAT * floor[:, None]
+        is_peak = w - floor[:, None] > floor[:, None] * FLAT
         counts += is_peak.to(tl.int32)
         lefts = tl.where(is_peak, tl.minimum(lefts, column), lefts)
         rights = tl.where(is_peak, column, rights)
@@ -61,7 +61,7 @@ def find_peaks(weights: tl.tensor, layout: Layout, out: MixedTensors, TILE: tl.c
     highest = tl.maximum(w_left, w_right)
     w_idk = tl.where(layout.idk != 0, load_idk(address, layout, live), 0.0)
     sound = (peaks >= 1) & (peaks <= 2) & (tl.abs(tl.sum(sums, 1) + w_idk - 1) <= SUM_TOLERANCE)
-    sound &= (w_idk >= 0) & (w_idk <= least) & (w_idk < highest)
+    sound &= (w_idk >= 0) & (w_idk <= least * (1 + FLAT)) & (w_idk < highest)
 
     higher = highest - floor
     lower = tl.where(peaks == 2, tl.minimum(w_left, w_right) - floor, 0.0)

@@ -11,7 +11,7 @@ from socrates_kernels.gpu.scan import NO_COLUMN, Scan
 @triton.jit
 def load_planes(row: tl.tensor, layout: Layout, first: tl.tensor, TILE: tl.constexpr) -> tuple:
     """A block of real classes, with -inf beyond the last. All its loads start before any is waited for."""
-    planes: tuple = ()
+    planes = ()  # type: tuple
     for step in tl.static_range(TILE.block):
         column = tl.full(row.shape, step, tl.int32) + first
         address = packed(row, (first + step).to(tl.int64) * layout.stride, TILE)
@@ -54,7 +54,7 @@ def scan_planes(
         planes = load_planes(row, layout, first, TILE)
         old_top = top
         old_second = second
-        losers: tuple = ()
+        losers = ()  # type: tuple
         for step in tl.static_range(TILE.block):
             wins = planes[step] > top
             loser = tl.where(wins, top, planes[step])

@@ -1,4 +1,4 @@
-"""The key of the p-norm score. It needs the row's mean first, so it reads the logits twice more, on request."""
+"""The key of the p-norm score. It needs the row's mean first, so it reads the logits twice more."""
 
 import triton.language as tl
 

@@ -54,7 +54,7 @@ class Bins(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """Bit i of `wanted` asks for the i-th of FLOAT_FIELDS. Those fill the lines of `fields`, in that order."""
+    """Bit i of `wanted` asks for the i-th of FLOAT_FIELDS. Those fill the lines of `fields`, in order."""
 
     fields: Float32s
     wanted: Int32

@@ -47,13 +47,13 @@ def scan_parts(
     s = scan_rows(address + first, width, 1, avoid - first, inverse_temperature, TILE, WITH_MEAN_GAP)
     at = parts.scans + part * layout.rows + row
     size = parts.per_row * layout.rows
-    tl.store(at + TOP * size, s.top.to(tl.int32, bitcast=True))
-    tl.store(at + SECOND * size, s.second.to(tl.int32, bitcast=True))
-    tl.store(at + REST * size, s.rest.to(tl.int32, bitcast=True))
-    tl.store(at + SQUARES * size, s.squares.to(tl.int32, bitcast=True))
-    tl.store(at + PREDICTION * size, tl.minimum(s.prediction, NO_COLUMN - first) + first)
-    tl.store(at + RIVAL * size, tl.minimum(s.rival, NO_COLUMN - first) + first)
-    tl.store(at + MEAN_GAP * size, s.mean_gap.to(tl.int32, bitcast=True))
+    tl.store(at + size * TOP, s.top.to(tl.int32, bitcast=True))
+    tl.store(at + size * SECOND, s.second.to(tl.int32, bitcast=True))
+    tl.store(at + size * REST, s.rest.to(tl.int32, bitcast=True))
+    tl.store(at + size * SQUARES, s.squares.to(tl.int32, bitcast=True))
+    tl.store(at + size * PREDICTION, tl.where(s.prediction == NO_COLUMN, NO_COLUMN, s.prediction + first))
+    tl.store(at + size * RIVAL, tl.where(s.rival == NO_COLUMN, NO_COLUMN, s.rival + first))
+    tl.store(at + size * MEAN_GAP, s.mean_gap.to(tl.int32, bitcast=True))
 
 
 @triton.jit
@@ -72,27 +72,27 @@ def merge_parts(
     at = parts.scans.to(tl.pointer_type(tl.float32)) + part * layout.rows + row[None, :]
     size = parts.per_row * layout.rows
 
-    tops = load_tile(at + TOP * size, exists)
+    tops = load_tile(at + size * TOP, exists)
     top = tl.max(tops, 0)
     winner = tl.min(tl.where(tops == top[None, :], part, parts.per_row - 1), 0)
     of_winner = parts.scans + winner * layout.rows + row
-    prediction = tl.load(of_winner + PREDICTION * size)
-    seconds = load_tile(at + SECOND * size, exists)
+    prediction = tl.load(of_winner + size * PREDICTION)
+    seconds = load_tile(at + size * SECOND, exists)
     candidates = tl.where(part == winner[None, :], seconds, tops)
     second = tl.max(candidates, 0)
     # In the part that holds the second logit, that is the first largest column other than the prediction.
     holder = tl.min(tl.where(candidates == second[None, :], part, parts.per_row - 1), 0)
-    runner_up = tl.load(parts.scans + holder * layout.rows + row + RIVAL * size)
+    runner_up = tl.load(parts.scans + holder * layout.rows + row + size * RIVAL)
     rival = tl.where(prediction == avoid, tl.where(second > -INF, runner_up, NO_COLUMN), prediction)
 
     base = finite(second)[None, :]
     e = tl.where(part == winner[None, :], 0.0, tl.exp2((tops - base) * scale))
     carried = tl.exp2((seconds - base) * scale)
-    rest = tl.sum(tl.where(exists, e + load_tile(at + REST * size, exists) * carried, 0.0), 0)
-    squares = e * e + load_tile(at + SQUARES * size, exists) * carried * carried
+    rest = tl.sum(tl.where(exists, e + load_tile(at + size * REST, exists) * carried, 0.0), 0)
+    squares = e * e + load_tile(at + size * SQUARES, exists) * carried * carried
     mean_gap = tl.full(row.shape, 0, tl.float32)
     if WITH_MEAN_GAP:
         width = tl.where(exists, tl.minimum(parts.width, layout.classes - part * parts.width), 0)
-        gaps = load_tile(at + MEAN_GAP * size, exists) + (finite(top)[None, :] - tops)
+        gaps = load_tile(at + size * MEAN_GAP, exists) + (finite(top)[None, :] - tops)
         mean_gap = tl.sum(weighted(width / layout.classes, gaps), 0)
     return Scan(top, second, rest, tl.sum(tl.where(exists, squares, 0.0), 0), prediction, rival, mean_gap)

@@ -39,17 +39,17 @@ class Words(NamedTuple):
 
 @triton.jit
 def put(words: Words, line: tl.tensor, values: tl.tensor, TILE: tl.constexpr) -> None:
-    tl.store(packed(words.at, line * words.rows, TILE), values.to(tl.int32, bitcast=True), words.live)
+    tl.store(packed(words.at, words.rows * line, TILE), values.to(tl.int32, bitcast=True), words.live)
 
 
 @triton.jit
 def get_column(words: Words, line: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    return tl.load(packed(words.at, line * words.rows, TILE))
+    return tl.load(packed(words.at, words.rows * line, TILE))
 
 
 @triton.jit
 def get(words: Words, line: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    return tl.load(packed(words.at, line * words.rows, TILE)).to(tl.float32, bitcast=True)
+    return tl.load(packed(words.at, words.rows * line, TILE)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
