@@ -9,6 +9,7 @@ from socrates_fast.verification import Engine, hard_case
 from socrates_kernels.cpu import INSTRUCTION_SETS, CpuKernels
 
 CHECKS = {*verification.LOSSES, "softmax", "metrics", "meter in a loss"}
+CHECKS |= {"planes", "smoothing", "mixed labels", "linear head", "pnorm"}
 CPU_NAMES = {f"cpu ({name})" for name in INSTRUCTION_SETS}
 
 
@@ -16,7 +17,7 @@ CPU_NAMES = {f"cpu ({name})" for name in INSTRUCTION_SETS}
 def quick(monkeypatch):
     """One small case in place of the built-in ones."""
     monkeypatch.setattr(verification.cases, "built_in_cases", lambda: [hard_case(27, 11)])
-    monkeypatch.setattr(verification.cases, "brief_cases", lambda: [hard_case(9, 3)])
+    monkeypatch.setattr(verification.cases, "brief_cases", lambda: [hard_case(9, 4)])
 
 
 @pytest.fixture
