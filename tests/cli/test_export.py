@@ -49,9 +49,11 @@ def test_the_file_decides_the_same_without_this_package(cli, run, tmp_path, form
     if format == "onnx":
         pytest.importorskip("onnxscript")
         pytest.importorskip("onnxruntime")
-    images, model = next(run.batches("val", 1000))[0], run.load_model()
+    images = next(run.batches("val", 1000))[0]
+    model = run.load_model()
     np.save(tmp_path / "images.npy", images.contiguous().numpy())
-    plain, voting = run.folder / f"model.{format}", tmp_path / f"voting.{format}"
+    plain = run.folder / f"model.{format}"
+    voting = tmp_path / f"voting.{format}"
 
     assert cli("threshold", run.folder, "--coverage", 0.7, "--score", "idk", "--temperature", 1.5)[0] == 0
     status, out, _ = cli("export", run.folder, "--format", format, "--json")

@@ -116,7 +116,8 @@ def test_what_a_folder_holds_besides_images_is_mentioned(cli, run, images, tmp_p
 
 
 def test_bad_input_is_named_and_nothing_is_printed(cli, run, images, tmp_path):
-    pictures, other = tmp_path / "pictures", tmp_path / "other.json"
+    pictures = tmp_path / "pictures"
+    other = tmp_path / "other.json"
     sf.Selector(0.0, idk=True, columns=4).save(other)
     (tmp_path / "broken.png").write_bytes(b"\x89PNG")
     for arguments, message in [

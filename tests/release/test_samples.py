@@ -64,7 +64,8 @@ def test_a_run_resumes_with_its_split_and_state(figures, name, monkeypatch):
 def test_predictions_give_the_same_report_and_the_selector_the_same_decisions(cli, figures):
     released = json.loads(Path("report.json").read_text())
     assert_holds(json.loads(cli("evaluate", "predictions.npz", "--json")[1]), released)
-    stored, selector = load_predictions("predictions.npz"), sf.Selector.load("selector.json")
+    stored = load_predictions("predictions.npz")
+    selector = sf.Selector.load("selector.json")
     assert (stored.idk, stored.classes) == (True, ["a", "b", "c"])
     assert_holds(selector.to_dict(), json.loads(Path("selector.json").read_text()))
     decision = selector(torch.tensor(stored.values[:20]))

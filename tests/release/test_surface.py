@@ -18,7 +18,8 @@ def parameters(signature):
 
 def call_breaks(released, today):
     """Why a call that fitted the `released` signature may not mean the same with that of `today`."""
-    old, new = parameters(released), parameters(today)
+    old = parameters(released)
+    new = parameters(today)
     for place, (name, text) in enumerate(old.items()):
         kind, _, rest = text.partition(" ")
         new_kind, _, new_rest = new.get(name, "").partition(" ")
@@ -52,7 +53,8 @@ def flag_breaks(released, today):
 def test_names_arguments_and_defaults_stay(release, module):
     if ".integrations." in module:
         pytest.importorskip(module, exc_type=ImportError)
-    today, breaks = surface.library(module), []
+    today = surface.library(module)
+    breaks = []
     for name, signature in json.loads((release / "library.json").read_text()).get(module, {}).items():
         if name.endswith(INTERNAL):
             continue

@@ -34,7 +34,8 @@ def test_angles_fill_their_range_in_degrees(setting, spot):
 
 
 def test_an_image_gets_the_same_change_in_any_batch():
-    augment, images = augmenter(8, (16, 16), flip=True, rotate=10.0), torch.rand(8, 3, 16, 16)
+    augment = augmenter(8, (16, 16), flip=True, rotate=10.0)
+    images = torch.rand(8, 3, 16, 16)
     rows = torch.tensor([5, 2])
     assert torch.equal(augment(images, torch.arange(8))[rows], augment(images[rows], rows))
 

@@ -33,9 +33,12 @@ def plain_loss(features, logits, labels, right, wrong, temperature):
 
 
 def test_a_queue_is_first_in_first_out_even_when_a_batch_overflows_it():
-    queue, plain, start = Queue(5, 1), deque([-1] * 5, maxlen=5), 0
+    queue = Queue(5, 1)
+    plain = deque([-1] * 5, maxlen=5)
+    start = 0
     for rows, share in [(3, 0.5), (4, 0.0), (4, 1.0), (20, 0.7), (2, 0.5)]:
-        numbers, chosen = torch.arange(start, start := start + rows), torch.rand(rows) < share
+        numbers = torch.arange(start, start := start + rows)
+        chosen = torch.rand(rows) < share
         queue.push(numbers[:, None] + 1.0, numbers, chosen)
         plain.extend(numbers[chosen].tolist())
         assert queue.predicted.tolist() == (queue.features[:, 0] - 1).tolist() == list(plain)
@@ -45,13 +48,18 @@ def test_training_follows_the_formula():
     config = Config(
         loss="ccl-sc", queue_size=7, contrast_weight=0.7, contrast_temperature=0.1, encoder_momentum=0.8
     )
-    model, encoder = tiny_model(), tiny_model()
+    model = tiny_model()
+    encoder = tiny_model()
     encoder.load_state_dict(model.state_dict())
-    method, optimizer = Method(config, model, 8, 8), torch.optim.SGD(model.parameters(), 0.2)
+    method = Method(config, model, 8, 8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.2)
     method.set_epoch(0)
-    right, wrong, terms = deque(maxlen=7), deque(maxlen=7), []
+    right = deque(maxlen=7)
+    wrong = deque(maxlen=7)
+    terms = []
     for _ in range(8):
-        images, labels = torch.randn(8, 1, 2, 2), torch.randint(3, (8,))
+        images = torch.randn(8, 1, 2, 2)
+        labels = torch.randint(3, (8,))
         features, logits = model.features_and_logits(images)
         terms.append(plain_loss(features, logits, labels, right, wrong, 0.1))
         expected = F.cross_entropy(logits, labels) + 0.7 * terms[-1]
@@ -74,7 +82,8 @@ def test_training_follows_the_formula():
 
 def test_the_warm_up_is_cross_entropy_and_the_encoder_starts_where_it_ends():
     method = Method(Config(loss="ccl-sc", warmup_epochs=1), model := tiny_model(), 8, 8)
-    images, labels = torch.randn(8, 1, 2, 2), torch.randint(3, (8,))
+    images = torch.randn(8, 1, 2, 2)
+    labels = torch.randint(3, (8,))
     method.set_epoch(0)
     for _ in range(2):
         torch.testing.assert_close(
@@ -88,7 +97,9 @@ def test_the_warm_up_is_cross_entropy_and_the_encoder_starts_where_it_ends():
 def test_nothing_depends_on_a_value():
     """Meta tensors have no values, so anything that would make a GPU wait fails on them."""
     with torch.device("meta"):
-        model, images, labels = tiny_model(), torch.empty(8, 1, 2, 2), torch.empty(8, dtype=torch.long)
+        model = tiny_model()
+        images = torch.empty(8, 1, 2, 2)
+        labels = torch.empty(8, dtype=torch.long)
         contrast = Contrast(model, 7, 0.5, 0.9)
         loss = contrast(*model.features_and_logits(images), labels)
         contrast.observe(model, images, labels)

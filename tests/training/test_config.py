@@ -27,7 +27,8 @@ def test_warm_ups_are_the_papers_and_shrink_with_the_run(loss, epochs):
 
 
 def test_the_gap_recipes_are_the_papers():
-    vgg, net = configure(recipe="gap-vgg16"), configure(recipe="gap-efficientnet")
+    vgg = configure(recipe="gap-vgg16")
+    net = configure(recipe="gap-efficientnet")
     assert (vgg.momentum, vgg.weight_decay, vgg.epochs, vgg.normalize) == (0.975, 4e-3, 300, "symmetric")
     assert vgg.learning_rate(40) == pytest.approx(0.002 * 0.65**2)
     assert (net.momentum, net.weight_decay, net.epochs, net.image_size) == (0.9, 1e-3, 200, 224)

@@ -30,7 +30,8 @@ def with_a_linear_model():
 
 
 def train_and_resume(folder, data):
-    record, rank = loop._record, os.environ["RANK"]
+    record = loop._record
+    rank = os.environ["RANK"]
 
     def stop_in_epoch_three(trainer, run, history):
         if len(history) == 3:

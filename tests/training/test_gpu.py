@@ -66,7 +66,8 @@ def test_the_papers_model_resumes_in_a_graph_with_the_same_dropout(train):
 
 
 def test_a_compiled_model_in_a_graph(train):
-    compiled, eager = train(compile=True, cuda_graph=True, **SETTINGS), train("eager", **SETTINGS)
+    compiled = train(compile=True, cuda_graph=True, **SETTINGS)
+    eager = train("eager", **SETTINGS)
     losses = [[line["train"]["loss"] for line in run.history()] for run in (compiled, eager)]
     assert losses[0] == pytest.approx(losses[1], abs=0.02)
     on_cpu = compiled.load_model()(next(compiled.batches("test", 31))[0]).detach()

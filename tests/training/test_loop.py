@@ -55,7 +55,8 @@ def test_history_predictions_and_model_agree(train):
         torch.testing.assert_close(model(images), torch.tensor(stored["logits"]), atol=1e-4, rtol=1e-4)
         assert labels.tolist() == stored["labels"].tolist()
     val = np.load(run.predictions_path("val"))
-    report, last = sf.evaluate(val["logits"], val["labels"], idk=True), run.history()[-1]["val"]
+    report = sf.evaluate(val["logits"], val["labels"], idk=True)
+    last = run.history()[-1]["val"]
     assert (last["accuracy"], last["ece"], last["mean_idk"]) == pytest.approx(
         (report.accuracy, report.ece, report.mean_idk), abs=1e-6
     )
@@ -64,7 +65,8 @@ def test_history_predictions_and_model_agree(train):
 def test_with_no_validation_set_the_test_set_is_watched_and_changes_nothing(train, blobs, tmp_path):
     arrays = dict(np.load(blobs))
     np.savez(tmp_path / "other.npz", **arrays | {"x_test": 255 - arrays["x_test"]})
-    run, other = train(val_fraction=0.0), train("other", val_fraction=0.0, data=str(tmp_path / "other.npz"))
+    run = train(val_fraction=0.0)
+    other = train("other", val_fraction=0.0, data=str(tmp_path / "other.npz"))
     assert run.splits["train"]["rows"] == 150
     assert not run.predictions_path("val").exists()
     assert run.history()[-1]["val"] is None
@@ -86,7 +88,8 @@ def test_each_row_is_trained_on_once_and_no_batch_has_one_row(rows, ranks):
 
 
 def test_bfloat16_trains_and_predicts_in_float32(train):
-    half, full = train(precision="bf16", epochs=2, lr=0.02), train("full", epochs=2, lr=0.02)
+    half = train(precision="bf16", epochs=2, lr=0.02)
+    full = train("full", epochs=2, lr=0.02)
     losses = [run.history()[-1]["train"]["loss"] for run in (half, full)]
     assert losses[0] != losses[1]
     assert losses[0] == pytest.approx(losses[1], rel=0.1)
@@ -95,13 +98,15 @@ def test_bfloat16_trains_and_predicts_in_float32(train):
 
 
 def test_compile_traces_the_model_once_and_changes_nothing(train, monkeypatch):
-    graphs, compile = [], torch.compile
+    graphs = []
+    compile = torch.compile
     monkeypatch.setattr(
         torch,
         "compile",
         lambda f, **options: compile(f, backend=lambda g, _: graphs.append(g) or g, **options),
     )
-    compiled, eager = train(compile=True, loss="sat"), train("eager", loss="sat")
+    compiled = train(compile=True, loss="sat")
+    eager = train("eager", loss="sat")
     assert len(graphs) == 1
     assert compiled.history() == eager.history()
 

@@ -42,7 +42,8 @@ def test_a_pretrained_head_is_widened_for_idk_or_replaced(monkeypatch):
     monkeypatch.setattr(
         "torchvision.models._api.load_state_dict_from_url", lambda *_, **__: source.state_dict()
     )
-    config, images = Config(model="shufflenet_v2_x0_5", pretrained=True), torch.rand(2, 3, 32, 32)
+    config = Config(model="shufflenet_v2_x0_5", pretrained=True)
+    images = torch.rand(2, 3, 32, 32)
     widened = build_model(config, (3, 32, 32), 1000).eval()(images)
     assert widened.shape == (2, 1001)
     torch.testing.assert_close(widened[:, :-1], source(images))
@@ -77,7 +78,8 @@ def test_a_model_that_cannot_be_built_says_why(settings, message):
 
 def test_normalisation():
     images = torch.rand(50, 8, 8, 3) * torch.tensor([1.0, 0.5, 0.0])
-    split, model = TensorSplit.of(images.numpy(), [0] * 50, None), build_model(Config(), (3, 8, 8), 2)
+    split = TensorSplit.of(images.numpy(), [0] * 50, None)
+    model = build_model(Config(), (3, 8, 8), 2)
     model.fit_normalization("data", split)
     torch.testing.assert_close(model.mean.flatten(), images.mean((0, 1, 2)))
     torch.testing.assert_close(model.std.flatten()[:2], images.std((0, 1, 2))[:2])

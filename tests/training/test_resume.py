@@ -31,7 +31,8 @@ def interrupted(train, monkeypatch):
     """Train, but stop where the run is about to put its nth file in place."""
 
     def run(nth, name, **settings):
-        replace, calls = Path.replace, iter(range(1, 100))
+        replace = Path.replace
+        calls = iter(range(1, 100))
 
         def stop_or_replace(source, target):
             if next(calls) == nth:
@@ -96,7 +97,8 @@ def test_streamed_images_resume_with_other_workers(train, interrupted, assert_sa
 
 @pytest.mark.skipif(os.name != "posix", reason="sends SIGKILL")
 def test_a_killed_process_resumes_bit_for_bit(train, blobs, tmp_path, assert_same_run):
-    folder, history = tmp_path / "killed", tmp_path / "killed" / "history.jsonl"
+    folder = tmp_path / "killed"
+    history = tmp_path / "killed" / "history.jsonl"
     flags = f"--epochs 20 --batch-size 32 --flip --device cpu --data {blobs} --out {folder}".split()
     environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     with subprocess.Popen(
@@ -108,13 +110,15 @@ def test_a_killed_process_resumes_bit_for_bit(train, blobs, tmp_path, assert_sam
     assert process.returncode == -signal.SIGKILL
     (folder / ".checkpoint.1.partial.safetensors").write_bytes(b"half")
 
-    resumed, whole = loop.train(folder, resume=True)[0], train(epochs=20)
+    resumed = loop.train(folder, resume=True)[0]
+    whole = train(epochs=20)
     assert_same_run(resumed.folder, whole.folder)
     assert not list(folder.glob(".*"))
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(train, monkeypatch, tmp_path, assert_same_run):
-    write, room = Path.write_bytes, iter([True, True, False])
+    write = Path.write_bytes
+    room = iter([True, True, False])
 
     def write_until_full(path, content):
         if next(room):
@@ -176,7 +180,8 @@ def test_data_may_move_but_not_change(train, blobs, tmp_path):
 
 def test_the_stored_sample_opens_and_resumes(sample):
     run = Run.open(sample)
-    before, (images, _) = run.history(), next(run.batches("test", 1000))
+    before = run.history()
+    (images, _) = next(run.batches("test", 1000))
     stored = torch.tensor(np.load(run.predictions_path("test"))["logits"])
     torch.testing.assert_close(run.load_model()(images), stored, atol=1e-4, rtol=1e-4)
     resumed, report = loop.train(sample, resume=True, epochs=4, device="cpu")
