@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from socrates_fast.metrics import COVERAGE_GRID, RiskCoverage, Score, evaluate, scores
+from socrates_fast.metrics import COVERAGE_GRID, RiskCoverage, evaluate, scores
 from socrates_fast.plots import history_plot, risk_coverage_plot
 from socrates_fast.predictions import load_predictions
 from socrates_fast.runs.groups import Group
@@ -119,7 +119,7 @@ def draw(groups: Sequence[Group], folder: Path, split: str = "test") -> list[Pat
     histories = {g.label: _mean([run.history() for run in g.runs]) for g in groups if not g.scaled}
     paths = [folder / "history.png"]
     history_plot(histories, paths[0])
-    curves: dict[Score, dict[str, RiskCoverage]] = defaultdict(dict)
+    curves: dict[str, dict[str, RiskCoverage]] = defaultdict(dict)
     for group in groups:
         scanned = []
         correct = []

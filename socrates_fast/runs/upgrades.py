@@ -6,6 +6,8 @@ from socrates_fast.storage import Content, Format
 _SETTINGS_OF_1 = {
     "split_by": "position",
     "label_noise": 0.0,
+    "mixup": 0.0,
+    "label_smoothing": 0.0,
     "balance": False,
     "weights": None,
     "optimizer": "sgd",

@@ -1,5 +1,6 @@
-"""Random shifts, flips, rotations and shears of a whole batch, as one resampling."""
+"""Random shifts, flips, rotations and shears of a whole batch, as one resampling; and mixup."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -45,3 +46,31 @@ class Augmenter:
             return images
         grid = torch.bmm(self.points.expand(len(index), -1, -1), self.maps.index_select(0, index))
         return F.grid_sample(images, grid.view(-1, *self.size, 2), mode="nearest", align_corners=False)
+
+
+class Mixer:
+    """Mixup (Zhang et al., 2018), with a share for each training image, drawn once an epoch.
+
+    torchvision's draws on the host in every step, which a CUDA graph would not replay.
+    """
+
+    def __init__(self, config: Config, count: int, classes: int, device: torch.device) -> None:
+        self.config = config
+        self.classes = classes
+        self.shares = torch.ones(count, device=device)
+
+    def draw(self, seed: int) -> None:
+        shares = np.random.RandomState(seed).beta(self.config.mixup, self.config.mixup, len(self.shares))
+        # An image keeps the larger share of its blend, because the running target is that image's.
+        self.shares.copy_(torch.from_numpy(np.maximum(shares, 1 - shares).astype(np.float32)))
+
+    def __call__(self, images: Tensor, labels: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+        """The blends, and their labels as a row over the real classes."""
+        # Half a batch away, the partner is the same however many ranks share that half evenly.
+        half = len(index) // 2
+        share = self.shares.index_select(0, index)[:, None]
+        smoothing = self.config.label_smoothing
+        rows = share.new_full((len(index), self.classes), smoothing / self.classes)
+        rows.scatter_add_(1, labels[:, None], share * (1 - smoothing))
+        rows.scatter_add_(1, labels.roll(half)[:, None], (1 - share) * (1 - smoothing))
+        return images.roll(half, 0).lerp(images, share[..., None, None]), rows

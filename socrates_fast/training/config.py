@@ -112,6 +112,12 @@ class Config:
         "name", "Data", "Hold out image files by a hash of their name, or by their place in the folder."
     )
     label_noise: float = _setting(0.0, "Data", "Flip this share of the training labels, by the seed.", 0, 1)
+    mixup: float = _setting(
+        0.0, "Data", "Blend pairs of images and labels by Beta(this, this); try 0.2.", 0, 100
+    )
+    label_smoothing: float = _setting(
+        0.0, "Method", "Spread this share of a label over all classes.", 0, 0.99
+    )
     balance: bool = _setting(False, "Method", "Weigh each class by the inverse of its frequency.")
     weights: str | None = _setting(None, "Method", "Start from this run, or this file of weights.")
     optimizer: Literal["sgd", "adamw"] = _setting("sgd", "Optimiser", "adamw has its own default --lr.")
@@ -133,6 +139,8 @@ class Config:
                 raise ValueError(f"{flag(setting.name)} is {value}, and must be {wanted}")
         if self.normalize == "weights" and not (self.pretrained or self.weights):
             raise ValueError("--normalize weights needs --pretrained or --weights")
+        if self.mixup and self.method.contrast:
+            raise ValueError(f"--loss {self.loss} needs one label for each image; drop --mixup")
         if self.nesterov and not self.momentum:
             raise ValueError("--nesterov needs a --momentum above 0")
         if self.warmup_epochs and not self.method.has_warmup:

@@ -21,7 +21,15 @@ def build_criterion(config: Config, samples: int, class_weights: Tensor | None =
         options["num_samples"] = samples
     if method.has_warmup and not method.contrast:
         options["warmup_epochs"] = config.warmup_epochs
-    return getattr(losses, method.criterion)(**options, weight=class_weights, backend=config.backend)
+    return getattr(losses, method.criterion)(
+        **options,
+        weight=class_weights,
+        backend=config.backend,
+        # Mixed labels carry their own smoothing.
+        label_smoothing=0.0 if config.mixup else config.label_smoothing,
+        # Nothing reads a linear head's logits after the loss, but a compiled graph owns its outputs.
+        overwrite=not config.compile,
+    )
 
 
 def balancing_weights(labels: Tensor, classes: int) -> Tensor:

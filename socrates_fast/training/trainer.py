@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from socrates_fast.metrics import Meter
-from socrates_fast.training.augment import Augmenter
+from socrates_fast.training.augment import Augmenter, Mixer
 from socrates_fast.training.average import Average
 from socrates_fast.training.config import Config
 from socrates_fast.training.data.splits import Split
@@ -48,6 +48,7 @@ class Trainer:
         if config.channels_last:
             model.to(memory_format=torch.channels_last)
         self.classes = model.head.out_features - config.idk
+        self.mix = Mixer(config, len(train), self.classes, device) if config.mixup else None
         self.class_weights = (
             balancing_weights(train.labels, self.classes).to(device) if config.balance else None
         )
@@ -65,10 +66,12 @@ class Trainer:
         """Train on one batch. Nothing here waits for the device."""
         images = self.augment(self.train.images(pixels), index)
         labels = self.labels.index_select(0, index)
+        if self.mix is not None:
+            images, labels = self.mix(images, labels, index)
         loss = self.forward(images, labels, index, self.meter)
         if self.class_weights is not None and self.world.size > 1:
             # Each rank has divided by its own rows' weight, where one process would divide by the batch's.
-            weight = self.class_weights[labels].sum()
+            weight = (self.class_weights[labels] if self.mix is None else labels @ self.class_weights).sum()
             loss = loss * (weight * self.world.size / self.world.sum(weight.clone()))
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)
@@ -83,6 +86,8 @@ class Trainer:
         torch.manual_seed(int(own[self.world.rank]))
         generator = torch.Generator().manual_seed(int(shared))
         self.augment.draw(generator)
+        if self.mix is not None:
+            self.mix.draw(int(shared))
 
         rate = self.optimizer.param_groups[0]["lr"] = self.config.learning_rate(epoch)
         self.method.train()

@@ -66,6 +66,8 @@ def test_a_flag_with_no_effect_is_mentioned():
         ({"val_fraction": 1.0}, "--val-fraction is 1.0"),
         ({"image_size": 10**6}, "--image-size is 1000000"),
         ({"nesterov": True, "momentum": 0.0}, "--nesterov needs"),
+        ({"loss": "ccl-sc", "mixup": 0.2}, "drop --mixup"),
+        ({"normalize": "weights"}, "needs --pretrained or --weights"),
         ({"loss": "hinge"}, "--loss cannot be 'hinge'"),
         ({"recipe": "mine"}, "--recipe cannot be 'mine'"),
         ({"epochs": "3"}, "--epochs cannot be '3'"),

@@ -20,6 +20,8 @@ from socrates_fast.training.world import join
 
 SETTINGS = {"epochs": 3, "batch_size": 32, "flip": True, "device": "cpu", "lr": 0.02}
 OPTIONS = {"optimizer": "adamw", "average": True, "keep": "best", "balance": True, "label_noise": 0.3}
+# This leaves 120 rows, so that both ranks share each half of a batch evenly.
+OPTIONS |= {"mixup": 0.4, "label_smoothing": 0.1, "tune_fraction": 0.11}
 
 
 def with_a_linear_model():

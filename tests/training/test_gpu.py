@@ -24,6 +24,7 @@ def _deterministic(monkeypatch):
         {"loss": "socrates", "precision": "bf16"},
         {"loss": "sat", "warmup_epochs": 3, "precision": "fp16"},
         {"optimizer": "adamw", "average": True, "keep": "best", "balance": True, "precision": "fp16"},
+        {"mixup": 0.2, "label_smoothing": 0.1},
         {"loss": "gamblers", "warmup_epochs": 3},
         {"loss": "ccl-sc", "warmup_epochs": 3, "queue_size": 20, "precision": "bf16"},
     ],

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from socrates_fast.runs.run import Run
@@ -171,3 +172,54 @@ def test_a_target_that_rises_again_is_remembered_at_its_lowest(train, monkeypatc
     lowest = torch.stack(seen).amin(0)
     assert (lowest < seen[-1]).any()
     assert [each.target for each in found] == sorted(lowest.tolist())
+
+
+@pytest.mark.parametrize("mixup", [0.0, 1.0])
+def test_a_smoothed_or_mixed_step_is_that_of_torchs_cross_entropy(blobs, mixup):
+    config = configure(
+        data=str(blobs), loss="ce", label_smoothing=0.2, mixup=mixup, shift=0, weight_decay=0.0
+    )
+    trainer = loop._build_trainer(config, load_data(config), World(torch.device("cpu")))
+    pixels, index = next(trainer.train.batches(trainer.start_epoch(0), torch.device("cpu")))
+    images = trainer.train.images(pixels)
+    labels = F.one_hot(trainer.labels[index]).float()
+    if mixup:
+        share = trainer.mix.shares[index]
+        assert 0.5 <= share.min() < 0.6 < 0.9 < share.max()
+        images, labels = (
+            torch.einsum("n,n...->n...", share, x) + torch.einsum("n,n...->n...", 1 - share, x.roll(64, 0))
+            for x in (images, labels)
+        )
+    head = trainer.model.head.weight
+    loss = F.cross_entropy(trainer.model(images), labels, label_smoothing=0.2)
+    expected = head - config.lr * torch.autograd.grad(loss, head)[0]
+    trainer.step(pixels, index)
+    torch.testing.assert_close(head, expected)
+    torch.testing.assert_close(trainer.loss_sum / len(index), loss)
+
+
+@pytest.mark.parametrize("loss", ["socrates", "gamblers"])
+def test_mixup_trains_as_on_the_oracle(train, loss):
+    settings = {
+        "loss": loss,
+        "mixup": 0.4,
+        "label_smoothing": 0.1,
+        "epochs": 2,
+        "warmup_epochs": 1,
+        "lr": 0.02,
+    }
+    fused, oracle = (train(name, backend=name, **settings) for name in ("cpu", "reference"))
+    torch.testing.assert_close(fused.checkpoint().tensors, oracle.checkpoint().tensors, atol=1e-3, rtol=1e-3)
+
+
+def test_a_step_writes_its_gradient_over_the_logits(blobs):
+    def watch(_, __, logits):
+        address = logits.data_ptr()
+        logits.register_hook(lambda gradient: shared.append(gradient.data_ptr() == address))
+
+    shared = []
+    config = configure(data=str(blobs))
+    trainer = loop._build_trainer(config, load_data(config), World(torch.device("cpu")))
+    trainer.model.head.register_forward_hook(watch)
+    trainer.train_epoch(0)
+    assert shared == [True, True]

@@ -69,6 +69,7 @@ def test_a_stop_before_any_one_write_loses_nothing(train, interrupted, assert_sa
         (5, {"precision": "fp16", "epochs": 2}),
         (5, {"model": "squeezenet1_1", "image_size": 20, "epochs": 2, "lr": 0.01}),
         (7, {"optimizer": "adamw", "average": True, "keep": "best", "balance": True, "label_noise": 0.2}),
+        (5, {"mixup": 0.4, "label_smoothing": 0.1, "average": True, "epochs": 2}),
     ],
     ids=[
         "end of warm-up",
@@ -77,6 +78,7 @@ def test_a_stop_before_any_one_write_loses_nothing(train, interrupted, assert_sa
         "gradient scale",
         "dropout",
         "fine-tuning",
+        "mixup",
     ],
 )
 def test_every_kind_of_state_is_resumed(train, interrupted, assert_same_run, nth, settings):
