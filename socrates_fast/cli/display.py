@@ -5,9 +5,12 @@ import re
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import TextIO
 
 # Control characters, line separators, bidirectional overrides and the bytes of a name that is not UTF-8.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE_IN_TEXT = re.compile(rf"(?![\t\n]|\r\n){_UNSAFE.pattern}")
 _HEADING_WIDTH = 14
 
 
@@ -30,17 +33,24 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int 
 
 
 def print_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(header)
-    writer.writerows([_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    write_csv(sys.stdout, chain([header], rows))
 
 
-def printable(text: str) -> str:
+def write_csv(target: TextIO, rows: Iterable[Iterable[object]], *, keep_lines: bool = False) -> None:
+    """With `keep_lines`, a cell's line breaks and tabs stay as they are, as in running text."""
+    unsafe = _UNSAFE_IN_TEXT if keep_lines else _UNSAFE
+    writer = csv.writer(target, lineterminator="\n")
+    writer.writerows(
+        [_inert(cell, unsafe) if isinstance(cell, str) else cell for cell in row] for row in rows
+    )
+
+
+def printable(text: str, unsafe: re.Pattern[str] = _UNSAFE) -> str:
     """Control characters, which a terminal would obey, as their escapes."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return text if text.isprintable() else unsafe.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def _inert(text: str) -> str:
+def _inert(text: str, unsafe: re.Pattern[str]) -> str:
     """A spreadsheet would take a cell that starts with one of these signs for a formula."""
-    text = printable(text)
+    text = printable(text, unsafe)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -12,7 +12,8 @@ _WHOLE = re.compile(r"([+-]?\d{1,18})([.,]0*)?")
 _SCIENTIFIC = re.compile(r"[+-]?\d(\.\d+)?e\+0\d", re.I)
 # A spreadsheet may write a decimal comma, a typographic minus or a percentage.
 _SPREADSHEET = str.maketrans({",": ".", "−": "-", "%": "e-2", " ": None, "\xa0": None, "\u202f": None})
-_LIST = re.compile(r"\s*(\[.*\]|\(.*,.*\)|[-+.\de]+(\s+[-+.\de]+)+)\s*", re.S)
+# As Python, JSON or NumPy print a list, or as numpy.savetxt writes a row. `[deleted]` is text.
+_LIST = re.compile(r"""\s*(\[\s*[-+.\d'"\[].*\]|-?\d[-+.\de]*(\s+-?\d[-+.\de]*)+)\s*""", re.S)
 
 
 class Categories(NamedTuple):
@@ -101,7 +102,11 @@ def is_list(head: np.ndarray) -> bool:
     if head.dtype != object or head.ndim != 1:
         return head.ndim > 1
     first = head[0]
-    return bool(_LIST.fullmatch(first)) if isinstance(first, str) else isinstance(first, list | np.ndarray)
+    if isinstance(first, str):
+        return bool(_LIST.fullmatch(first)) and 2 * sum(
+            bool(_LIST.fullmatch(str(cell))) for cell in head[:9]
+        ) > len(head[:9])
+    return isinstance(first, list | np.ndarray)
 
 
 def items(cell: Any) -> Any:
@@ -111,8 +116,11 @@ def items(cell: Any) -> Any:
     (['a b', 'c'], ['0.25', '0.75'])
     """
     if not isinstance(cell, str):
-        return cell if isinstance(cell, list | np.ndarray) else []
-    inner = cell.strip().strip("[]()")
+        if isinstance(cell, np.ndarray):
+            # DuckDB masks the nulls in a list, and gives a list of lists as objects.
+            return cell.tolist() if cell.dtype == object or np.ma.is_masked(cell) else cell
+        return cell if isinstance(cell, list) else []
+    inner = cell.strip().strip("[]")
     return [item.strip(" '\"") for item in inner.split(",")] if "," in inner else inner.split()
 
 
@@ -129,23 +137,21 @@ def as_block(column: np.ndarray, name: str, first_row: int = 0) -> np.ndarray:
     """A column of lists as one array of numbers, with a row for each list."""
     if column.dtype != object:
         return column
-    block = None
-    for row, cell in enumerate(column):
-        values = None
-        with suppress(ValueError, TypeError, OverflowError):
-            values = np.ma.filled(items(cell), np.nan) if np.ma.isMA(cell) else np.asarray(items(cell))
-            values = values if values.dtype.kind == "f" else values.astype(np.float64)
-        if values is None or values.dtype.kind != "f" or not values.size:
+    lists = [items(cell) for cell in column]
+    with suppress(ValueError, TypeError, OverflowError):
+        block = np.array(lists, lists[0].dtype if _is_floats(lists[0]) else np.float64)
+        if block.size:
+            return block
+    for row, values in enumerate(lists):
+        where = f"row {first_row + row} has"
+        if not len(values) or np.isnan(as_numbers(np.array(values, object).ravel())).any():
+            raise ValueError(f"{where} {_text(column[row])[:40]!r} in column {name!r}, not a list of numbers")
+        if len(values) != len(lists[0]):
             raise ValueError(
-                f"row {first_row + row} has {_text(cell)[:40]!r} in column {name!r}, not a list of numbers"
+                f"{where} {len(values)} numbers in column {name!r}, and row {first_row} has {len(lists[0])}"
             )
-        if block is None:
-            block = np.empty((len(column), *values.shape), values.dtype)
-        if values.shape != block.shape[1:]:
-            raise ValueError(
-                f"row {first_row + row} has {values.size} numbers in column {name!r}, and row {first_row} "
-                f"has {block[0].size}"
-            )
-        block[row] = values
-    assert block is not None
-    return block
+    raise ValueError(f"the lists in column {name!r} must hold plain numbers, and all have one shape")
+
+
+def _is_floats(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype.kind == "f"

@@ -56,6 +56,8 @@ class Candidates:
                 f"column {self.names[chosen[-1]]!r} is read as idk, and {last!r} as a class", stacklevel=2
             )
         strays = [column for column in self._without(chosen) if not self._is_whole(column)]
+        if len(strays) > (self._highest or np.inf) and kind == "logits" and self._fits_better(strays, family):
+            raise self._two_readings("the labels fit other columns better than its series", [strays, chosen])
         if strays and kind == "logits":
             warnings.warn(
                 f"the classes are {first!r} to {last!r}, so {listed(self.columns.named(strays))} are not "
@@ -175,13 +177,13 @@ class Candidates:
             if stop + more < len(totals)
         ]
         runs.sort(key=lambda run: abs(totals[run[1]] - totals[run[0]] - 1))
-        needed = max(2, 0 if self._named else (self._highest or 0) + 1)
-        options = [self._named, *(self.pool[start:stop] for start, stop in runs[:8])]
-        options = [each for each in options if len(each) >= needed and set(each) >= set(self._named)]
+        needed = max(2, 0 if self.named else (self._highest or 0) + 1)
+        options = [self.named, *(self.pool[start:stop] for start, stop in runs[:8])]
+        options = [each for each in options if len(each) >= needed and set(each) >= set(self.named)]
         options = [self.pool, *sorted(options, key=len, reverse=True)]
         errors = [self._sum_error(option) for option in options]
         if min(errors) > SUM_TOLERANCE:
-            return [column for column in self.pool if column in self._named or not self._is_count(column)]
+            return [column for column in self.pool if column in self.named or not self._is_count(column)]
         bound = min(SUM_TOLERANCE, 3 * min(errors) + 1e-6)
         best, *others = [option for option, error in zip(options, errors, strict=True) if error <= bound]
         if rivals := [option for option in others if not set(option) & set(best)]:
@@ -190,7 +192,7 @@ class Candidates:
 
     def _logits(self) -> list[int]:
         """All the columns but counts. One that is never a label must look like a logit, and is named."""
-        named = set(self._named)
+        named = set(self.named)
         counts = [column for column in self.pool if column not in named and self._is_count(column)]
         if all(map(self._is_whole, self.pool)):
             counts = []
@@ -203,7 +205,7 @@ class Candidates:
         if self.labels is None or len(pool) <= 2 + bool(self.idk):
             return pool
         if named:
-            certain = [column for column in pool if self._named[0] <= column <= self._named[-1]]
+            certain = [column for column in pool if self.named[0] <= column <= self.named[-1]]
         else:
             certain = pool[: len(pool) if self._highest is None else self._highest + 1]
         doubtful = sorted(set(pool) - set(certain))
@@ -214,7 +216,7 @@ class Candidates:
         if not doubtful:
             return pool
         if self.complete and named:
-            return self._named + ends
+            return self.named + ends
         fewer = [certain + ends] if named else [certain + ends, pool[len(doubtful) :]]
         # Labels that are positions do not say at which end the spare columns are.
         suspects = doubtful if named else pool[: len(doubtful)] + doubtful
@@ -275,7 +277,7 @@ class Candidates:
         return ValueError(f"{cause}; pass {' or '.join(choices)}")
 
     @cached_property
-    def _named(self) -> list[int]:
+    def named(self) -> list[int]:
         """The columns that labels name as they stand, if they name most rows."""
         if self.labels is None or not self.columns.headed:
             return []

@@ -113,9 +113,16 @@ def warn_of_other_predictions(data: Predictions, predicted: np.ndarray, name: st
         )
 
 
-def warn_of_probabilities(data: Predictions) -> None:
+def look_like_probabilities(data: Predictions) -> bool:
+    """Whether most rows are distributions."""
     outputs = _sample(data)[1]
-    if (outputs >= 0).all() and (abs(outputs.sum(1, dtype=np.float64) - 1) <= SUM_TOLERANCE).all():
+    with np.errstate(invalid="ignore"):
+        sound = (outputs >= 0).all(1) & (abs(outputs.sum(1, dtype=np.float64) - 1) <= SUM_TOLERANCE)
+    return bool(sound.mean() > 0.5)
+
+
+def warn_of_probabilities(data: Predictions) -> None:
+    if look_like_probabilities(data):
         warnings.warn(
             "the rows sum to 1 but are read as logits; if they are probabilities, pass --kind probs, "
             "and name the array 'probs' if it has a name",

@@ -44,6 +44,10 @@ def opening(path: Path) -> Iterator[None]:
         raise ValueError(f"{path} is empty")
     try:
         yield
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path}: it is not UTF-8 text; save it as UTF-8, which a spreadsheet calls CSV UTF-8"
+        ) from error
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     except (MemoryError, OSError) as error:

@@ -19,7 +19,6 @@ from socrates_fast.predictions.limits import MAX_TEXT_BYTES, check_size
 
 PART_CELLS = 100_000
 _SEPARATORS = "\t;|,"
-_NOT_UTF8 = "it is not UTF-8 text; save it as CSV UTF-8"
 
 
 def read_text(path: Path, request: Request) -> Iterator[Columns]:
@@ -35,26 +34,23 @@ def read_xlsx(path: Path, request: Request) -> Iterator[Columns]:
 def _text_rows(path: Path) -> Iterator[list[str]]:
     """Not through DuckDB, which is slow on many columns, and drops the rows after an open quote."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            head = list(islice(file, TITLE_ROWS))
-            if any("\0" in line for line in head):
-                raise ValueError(_NOT_UTF8)
-            tabs = path.suffix.lower() == ".tsv" and any("\t" in line for line in head)
-            separator = "\t" if tabs else min(_SEPARATORS, key=lambda each: _misfits(head, each))
-            # The last line added gives an empty row, unless a quotation mark is still open.
-            reader = csv.reader(chain(head, file, ["\n"]), delimiter=separator, skipinitialspace=True)
-            line = 0
-            for row in reader:
-                start = line + 1
-                line = reader.line_num
-                if line > start and any(_holds_rows(cell, separator) for cell in row):
-                    break
-                yield row
-            if row:
-                raise ValueError(f"the quotation mark that opens in line {start} is left open")
-    except UnicodeDecodeError as error:
-        raise ValueError(_NOT_UTF8) from error
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        head = list(islice(file, TITLE_ROWS))
+        if any("\0" in line for line in head):
+            raise ValueError("it has zero bytes, so it is damaged or not UTF-8 text; save it as CSV UTF-8")
+        tabs = path.suffix.lower() == ".tsv" and any("\t" in line for line in head)
+        separator = "\t" if tabs else min(_SEPARATORS, key=lambda each: _misfits(head, each))
+        # The last line added gives an empty row, unless a quotation mark is still open.
+        reader = csv.reader(chain(head, file, ["\n"]), delimiter=separator, skipinitialspace=True)
+        line = 0
+        for row in reader:
+            start = line + 1
+            line = reader.line_num
+            if line > start and any(_holds_rows(cell, separator) for cell in row):
+                break
+            yield row
+        if row:
+            raise ValueError(f"the quotation mark that opens in line {start} is left open")
 
 
 def _misfits(lines: list[str], separator: str) -> float:
@@ -78,17 +74,19 @@ def _sheet_rows(path: Path) -> Iterator[list[str]]:
     try:
         with zipfile.ZipFile(path) as archive:
             check_size(sum(member.file_size for member in archive.infolist()), MAX_TEXT_BYTES)
-        with warnings.catch_warnings(action="ignore"):  # Of styles and extensions, which hold no cells.
-            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-        try:
-            sheet, *others = book.worksheets
-            if filled := [other.title for other in others if any(map(any, islice(other.values, TITLE_ROWS)))]:
-                warnings.warn(f"{path}: sheet {sheet.title!r} is read, and {filled} are not", stacklevel=2)
-            sheet.reset_dimensions()  # Some programs state a wrong size.
-            for row in sheet.values:
+        with path.open("rb") as file:
+            with warnings.catch_warnings(action="ignore"):  # Of styles and extensions, which hold no cells.
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            sizes = {}
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # Some programs state a wrong size.
+                sizes[sheet.title] = sum(map(any, islice(sheet.values, TITLE_ROWS)))
+            # The first sheet that is not a shorter cover page.
+            title = max(sizes, key=sizes.__getitem__)
+            if others := [other for other, size in sizes.items() if size and other != title]:
+                warnings.warn(f"{path}: sheet {title!r} is read, and {others} are not", stacklevel=2)
+            for row in book[title].values:
                 yield cells.as_text(cells.as_objects(row)).tolist()
-        finally:
-            book.close()
     except (zipfile.BadZipFile, zlib.error, KeyError, SyntaxError, EOFError) as error:
         raise ValueError(f"it is truncated, damaged or not an .xlsx file ({error})") from error
 

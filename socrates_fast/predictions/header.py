@@ -39,7 +39,9 @@ def find_header(rows: list[list[str]], request: Request) -> tuple[int, bool]:
 
     # A class may be named `0.5`, so the first row with a fraction can still be the header.
     short = [number for number in range(data) if 1 < widths[number] < usual]
-    for number in [*(number for number in full if number <= data), *short]:
+    # A title may be as wide as the table, and hold a fraction.
+    later = [number for number in full if number > data and not any(map(_is_number, rows[number]))]
+    for number in [*(number for number in full if number <= data), *short, *later]:
         if _names_a_role(rows[number], rows[number + 1 :], request):
             return number, True
     if request.names and all(map(conventions.UNNAMED.fullmatch, request.names)) and rows[full[0]][0]:
@@ -53,6 +55,10 @@ def find_header(rows: list[list[str]], request: Request) -> tuple[int, bool]:
     if above and usual > 1 and len(set(rows[above[0]])) >= widths[above[0]]:
         return above[0], True
     return full[0], False
+
+
+def _is_number(cell: str) -> bool:
+    return cell.isdecimal() or _FRACTION.fullmatch(cell) is not None
 
 
 def _names_a_role(row: list[str], below: list[list[str]], request: Request) -> bool:

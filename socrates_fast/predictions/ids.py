@@ -134,6 +134,8 @@ def _could_name_rows(columns: Columns, column: int) -> bool:
     if not columns.is_readable(column):
         return False
     head = columns.head(column)
+    if isinstance(head[0], dict | bytearray):
+        return False
     return not cells.is_list(head) and not (cells.is_numeric(head) and cells.has_fractions(head))
 
 

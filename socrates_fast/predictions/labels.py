@@ -27,14 +27,15 @@ def find_label(columns: Columns, reading: Reading) -> int | None:
     named = [
         column
         for column, name in enumerate(columns.names)
-        if name not in spoken_for
-        and conventions.is_named(name, conventions.LABEL)
-        and columns.is_readable(column)
+        if name not in spoken_for and conventions.is_named(name, conventions.LABEL)
     ]
+    # Beside `logits`, an array that cannot be read may be anything.
+    if {"logits", "probs"} & set(columns.names):
+        named = list(filter(columns.is_readable, named))
     # Lists are the labels of tokens, or else the best few classes.
     flat = [column for column in named if not cells.is_list(columns.head(column))]
     values = {column: [folded(text) for text in cells.as_text(columns.head(column))] for column in flat}
-    if reading.class_dim is None and (flat or columns.is_table):
+    if reading.class_dim is None and flat:
         named = [column for column in flat if not _is_class(columns, column, values)]
     best = conventions.best_named(columns.names, named, conventions.LABEL)
     if len(best) > 1:
@@ -42,7 +43,8 @@ def find_label(columns: Columns, reading: Reading) -> int | None:
         raise ValueError(f"the {columns.noun}s {names} mean the same; pass {either('label', names)}")
     if not best:
         return None
-    chosen = values.get(best[0], [])
+    is_certain = conventions.is_named(columns.names[best[0]], conventions.LABEL[:1])
+    chosen = [] if is_certain else values.get(best[0], [])
     for rival, found in values.items():
         if found != chosen and set(found) == set(chosen):
             warnings.warn(
@@ -97,16 +99,17 @@ def read_labels(columns: Columns, column: int, reading: Reading) -> Labels:
             f"the labels have dtype {values.dtype} and shape {values.shape}; they must be whole numbers, or "
             "a list of class names"
         )
+    if cells.is_list(columns.head(column)) and np.size(cells.items(columns.head(column)[0])) > 1:
+        raise ValueError(
+            f"the labels in {columns.names[column]!r} are lists; expected one class for each row, not "
+            "one-hot, or for tokens --class-dim"
+        )
     return read_names(columns, column)
 
 
 def read_names(columns: Columns, column: int) -> Categories:
     """A column of class names. Of lists, the first of each."""
-    values = columns.values(column)
-    is_list = values.ndim > 1 or all(
-        cells.is_list(values[row : row + 1]) for row in range(min(len(values), 9))
-    )
-    names = Categories.of(cells.first_items(values) if is_list else values)
+    names = Categories.of(cells.first_items(columns.values(column)))
     missing = [code for code, name in enumerate(names.names) if name in _MISSING]
     if missing:
         raise columns.bad_cell(column, np.isin(names.codes, missing), "a label")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -144,14 +143,7 @@ def _without_ignored(data: Confidences) -> Confidences:
         return data
     if not counted.any():
         raise ValueError("every label is ignored")
-    by_row = {
-        name: getattr(data, name) for name in ("confidence", "correct", "predicted", "known_labels", "ids")
-    }
-    return replace(
-        data,
-        kept={name: values[counted] for name, values in data.kept.items()},
-        **{name: values[counted] for name, values in by_row.items() if values is not None},
-    )
+    return data.at(counted)
 
 
 def _warn_of_outputs(data: Predictions, columns: Columns, reading: Reading, roles: Roles) -> None:

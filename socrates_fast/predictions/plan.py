@@ -31,6 +31,11 @@ class Plan:
         take = checks.take_outputs if self.roles.outputs else checks.take_confidences
         data = take(columns, self.roles, labels, self.flags)
         data = replace(data, summary=Summary(reading=self._reading(columns, data)))
+        # An array that is merely named like ids may list something else.
+        if self.id is not None and not (
+            self.flags.id or columns.is_table or len(columns.values(self.id)) == data.rows
+        ):
+            return replace(self, id=None).take(columns, labels)
         rows = columns.first_row + data.rows
         shape = None
         if isinstance(data, Predictions):
@@ -50,7 +55,7 @@ class Plan:
         return replace(
             data,
             summary=Summary(str(self.path), rows, data.reading, left_out, joined, shape),
-            ids=self._ids(columns, data.rows),
+            ids=None if self.id is None else _by_row(columns, self.id, data.rows),
             kept={name: _by_row(columns, column, data.rows) for name, column in self.kept.items()},
         )
 
@@ -72,12 +77,6 @@ class Plan:
             id=self.flags.id if self.id is None else name(self.id),
             positive=roles.positive,
         )
-
-    def _ids(self, columns: Columns, rows: int) -> np.ndarray | None:
-        # An array that is merely named like ids may list something else.
-        if self.id is None or not (self.flags.id or columns.is_table or len(columns.values(self.id)) == rows):
-            return None
-        return _by_row(columns, self.id, rows)
 
 
 def _by_row(columns: Columns, column: int, rows: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What a predictions file holds."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -16,10 +17,20 @@ class Rows:
     summary: Summary = field(default_factory=Summary)
     ids: np.ndarray | None = None
     kept: dict[str, np.ndarray] = field(default_factory=dict)
+    _BY_ROW: ClassVar[tuple[str, ...]] = ()
 
     @property
     def reading(self) -> Reading:
         return self.summary.reading
+
+    def at(self, rows: np.ndarray) -> Self:
+        """Some rows, by their numbers or by a mask. Views must have been dropped."""
+        by_row = {name: getattr(self, name) for name in ("ids", *self._BY_ROW)}
+        return replace(
+            self,
+            kept={name: values[rows] for name, values in self.kept.items()},
+            **{name: values[rows] for name, values in by_row.items() if values is not None},
+        )
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,7 @@ class Predictions(Rows):
     kind: Kind
     idk: bool
     classes: list[str] | None
+    _BY_ROW = ("values", "known_labels")
 
     @property
     def labels(self) -> np.ndarray:
@@ -83,6 +95,7 @@ class Confidences(Rows):
     predicted: np.ndarray | None = None
     known_labels: np.ndarray | None = None
     classes: list[str] | None = None
+    _BY_ROW = ("confidence", "correct", "predicted", "known_labels")
 
     @property
     def rows(self) -> int:

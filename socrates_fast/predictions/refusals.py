@@ -10,7 +10,9 @@ from socrates_fast.predictions.topk import TopK
 _SAY_KIND = "with --kind logits or --kind probs"
 
 
-def no_kind(columns: Columns, outputs: Sequence[int], prediction: int | None = None) -> ValueError:
+def no_kind(
+    columns: Columns, outputs: Sequence[int], prediction: int | None = None, confidence: int | None = None
+) -> ValueError:
     names = listed(columns.named(outputs))
     if not columns.is_table:
         return ValueError(f"it has no array named 'logits' or 'probs'; say what {names} holds, {_SAY_KIND}")
@@ -19,6 +21,9 @@ def no_kind(columns: Columns, outputs: Sequence[int], prediction: int | None = N
         message += "; if those are not the classes, pass --classes NAME,NAME,... or --positive CLASS"
     if prediction is not None:
         message += f"; for accuracy alone, pass {flags(prediction=columns.names[prediction])}"
+    elif confidence is not None:
+        roles = flags(label="NAME", prediction="NAME", confidence=columns.names[confidence])
+        message += f"; for a prediction and its confidence, pass {roles}"
     return ValueError(message)
 
 

@@ -62,8 +62,10 @@ class Chooser:
             return self._top_one()
         if not self.columns.is_table and self._block is not None:
             return self._every_class([self._block], reading.kind)
-        has_top_one = self._confidence is not None and (self._prediction, self._correct) != (None, None)
-        if reading.kind is None and (has_top_one or reading.prediction is not None):
+        has_top_one = self._has_top_one()
+        if reading.kind is None and (
+            (has_top_one and not self.expected_kind) or reading.prediction is not None
+        ):
             return self._top_one()
         if self._block is not None:
             return self._every_class([self._block], reading.kind)
@@ -75,6 +77,19 @@ class Chooser:
         if self._numbers:
             raise self._one_column(self._numbers)
         raise refusals.no_outputs(self.columns, self._lists)
+
+    def _has_top_one(self) -> bool:
+        if self._confidence is None:
+            return False
+        # With no labels to compare a prediction with, a column called `confidence` is enough.
+        alone = not self._is_labelled and is_named(
+            self.columns.names[self._confidence], conventions.CONFIDENCE[:1]
+        )
+        return alone or (self._prediction, self._correct) != (None, None)
+
+    @property
+    def _is_labelled(self) -> bool:
+        return self.labels is not None and not self.expected_kind
 
     def _class_columns(self, has_top_one: bool) -> Roles | None:
         numbers = set(self._numbers if self.columns.is_table else ())
@@ -89,11 +104,14 @@ class Chooser:
         if len(pool) < 2:
             return None
         candidates = Candidates(self.columns, pool, self._names, self.reading.idk, bool(self.expected_kind))
-        if self._top_k and not candidates.families:
+        unasked = has_top_one and self.reading.kind is None and not candidates.named
+        if (self._top_k or unasked) and not candidates.families:
             return None
         kind = self.reading.kind or candidates.stated_kind() or self.expected_kind
         if kind is None:
-            raise refusals.no_kind(self.columns, [*candidates.families, pool][0], self._prediction)
+            raise refusals.no_kind(
+                self.columns, [*candidates.families, pool][0], self._prediction, self._confidence
+            )
         outputs = candidates.choose(kind)
         # Features beside a prediction and its confidence.
         if len(outputs) < 2 or (has_top_one and kind == "probs" and not candidates.sums_to_one(outputs)):
@@ -129,7 +147,7 @@ class Chooser:
         compares = reading.correct is None and prediction is not None and self.labels is not None
         if not compares and self._correct is not None:
             return Roles(confidence=confidence, correct=self._correct)
-        if prediction is None and self.labels is not None:
+        if prediction is None and self._is_labelled:
             raise ValueError(
                 "a confidence needs --prediction NAME or --correct NAME, or else --positive CLASS"
             )
@@ -258,7 +276,20 @@ class Chooser:
 
     @cached_property
     def _prediction(self) -> int | None:
-        return self._role("prediction", conventions.PREDICTION)
+        column = self._role("prediction", conventions.PREDICTION)
+        if column is not None or not self._is_labelled or self.reading.labels or self._confidence is None:
+            return column
+        # Transformers' pipelines and PyCaret 2 call their prediction `label`.
+        for column in self._free:
+            if conventions.plain(self.columns.names[column]) == "label" and self._holds_labels(column):
+                head = map(folded, cells.as_text(self.columns.head(column)))
+                assert self._names is not None
+                if any(
+                    text != folded(self._names.names[code])
+                    for text, code in zip(head, self._names.codes, strict=False)
+                ):
+                    return column
+        return None
 
     @cached_property
     def _confidence(self) -> int | None:

@@ -52,7 +52,9 @@ def _head(columns: Columns, group: list[int]) -> list[list[str]]:
 
 
 def _ranks_classes(columns: Columns, stem: str, group: list[int]) -> bool:
-    if not conventions.is_named(stem, conventions.TOP_CLASSES) or columns.head(group[0]).ndim > 2:
+    # Under other names it takes three columns, since a pair could be any two counts.
+    usual = conventions.is_named(stem, conventions.TOP_CLASSES)
+    if not (usual or 2 < len(group) <= 100) or columns.head(group[0]).ndim > 2:
         return False
     rows = _head(columns, group)
     values = {cell for row in rows for cell in row}

@@ -3,6 +3,7 @@
 import glob
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,7 @@ def read_json_lines(path: Path, request: Request) -> Iterator[Columns]:
     """The keys of the first rows are the columns. One that holds an object gives a column for each key."""
     if request.whole:
         limits.check_size(path.stat().st_size, limits.MAX_TEXT_BYTES)
-    with path.open("rb") as file:
+    with path.open(encoding="utf-8-sig") as file:
         records = (_record(line, number) for number, line in enumerate(file, 1) if line.strip())
         part = list(islice(records, HEAD_ROWS))
         names = list(dict.fromkeys(name for record in part for name in record))
@@ -99,13 +100,23 @@ def read_json_lines(path: Path, request: Request) -> Iterator[Columns]:
         )
         first_row = 0
         while part:
-            columns = [cells.as_objects([record.get(name) for record in part]) for name in names]
+            columns = [_compact([record.get(name) for record in part]) for name in names]
             yield Columns(names, columns.__getitem__, first_row=first_row)
             first_row += len(part)
             part = list(islice(records, size))
 
 
-def _record(line: bytes, number: int) -> dict[str, Any]:
+def _compact(column: list[Any]) -> np.ndarray:
+    """Lists of floats become arrays, which are smaller, and which the garbage collector need not visit."""
+    if isinstance(column[0], list):
+        # The type comes first: as an array of text, every entry would be as long as the longest.
+        with suppress(ValueError, TypeError, OverflowError):
+            if column[0] and isinstance(column[0][0], float):
+                return cells.as_objects(np.array(column, np.float64))
+    return cells.as_objects(column)
+
+
+def _record(line: str, number: int) -> dict[str, Any]:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:

@@ -133,3 +133,9 @@ def test_a_workbook_says_which_sheet_was_read(write):
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(ValueError, match="truncated"):
         read_predictions(path)
+
+
+def test_a_title_as_wide_as_the_table(read):
+    assert read("Model,resnet,\nAccuracy,0.93,0.01\nlabel,a,b\n0,0.75,0.25\n").values.tolist() == [
+        [0.75, 0.25]
+    ]

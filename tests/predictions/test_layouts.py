@@ -1,5 +1,9 @@
 """Each layout that people publish gives the outputs that were written. Any warning is expected by name."""
 
+import json
+import shlex
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -316,3 +320,32 @@ def test_a_kept_column_is_no_class(write, model):
     data = read_predictions(path, kind="logits", keep=["age", "label"])
     assert_outputs(data, model.logits, model.labels)
     assert data.kept["age"].tolist() == list(map(str, model.age))
+
+
+def test_published_layouts_give_their_figures(cli, shared_data, monkeypatch):
+    warnings.simplefilter("ignore")
+    monkeypatch.chdir(shared_data / "files")
+    for case in json.loads((shared_data / "files" / "cases.json").read_text()):
+        arguments = ["evaluate", *shlex.split(case["arguments"]), "--json"]
+        status, out, err = cli(*arguments)
+        if status and "may_ask_for" in case:
+            assert case["may_ask_for"].split()[0] in err
+            status, out, err = cli(*arguments, *shlex.split(case["may_ask_for"]))
+        assert status == (2 if case["right"] is None else 0), err
+        if case["right"]:
+            assert {key: json.loads(out)[key] for key in case["right"]} == pytest.approx(
+                case["right"], abs=1e-6
+            )
+
+
+def test_a_series_of_features_is_not_taken_for_the_logits(read_back, model):
+    features = by_class(np.random.default_rng(1).normal(size=(120, 3)), range(3), "x{}")
+    with pytest.raises(ValueError, match="--classes oak,elm,ash or --classes x0,x1,x2"):
+        read_back(features | {"label": model.labels} | by_class(model.logits, model.classes), kind="logits")
+
+
+def test_a_pipeline_calls_its_prediction_label(read_back, model):
+    columns = {"label": model.classes[model.predicted], "score": model.probs.max(1), "gold": model.names}
+    assert read_back(columns, "t.jsonl").correct.tolist() == (model.predicted == model.labels).tolist()
+    with pytest.raises(ValueError, match="one number a row"):
+        read_back(columns | {"label": model.names}, "t.jsonl")
