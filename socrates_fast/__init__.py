@@ -30,6 +30,7 @@ _EXPORTS = {
         "RiskCoverage",
         "Scores",
         "calibration",
+        "compare_predictions",
         "evaluate",
         "risk_coverage",
         "scores",

@@ -1,6 +1,7 @@
 """Calibration and risk-coverage, from one read of the logits."""
 
 from socrates_fast.metrics.calibration import MAX_BINS, Calibration, calibration
+from socrates_fast.metrics.comparison import Comparison, compare_predictions
 from socrates_fast.metrics.curves import COVERAGE_GRID, MAX_RESOLUTION, RiskCoverage, risk_coverage, rows_for
 from socrates_fast.metrics.evaluation import evaluate
 from socrates_fast.metrics.inputs import Array, Kind
@@ -15,6 +16,7 @@ __all__ = [
     "MAX_RESOLUTION",
     "Array",
     "Calibration",
+    "Comparison",
     "Kind",
     "Meter",
     "Report",
@@ -22,6 +24,7 @@ __all__ = [
     "Score",
     "Scores",
     "calibration",
+    "compare_predictions",
     "evaluate",
     "risk_coverage",
     "rows_for",

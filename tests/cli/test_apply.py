@@ -1,0 +1,155 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pytest
+import torch
+
+import socrates_fast as sf
+from socrates_fast.predictions import Reading, grids, load, typed
+from socrates_fast.runs.apply import apply_selector
+
+CLASSES = ["cat", "dog", "=fox"]
+LOGITS = (2 * np.random.default_rng(0).normal(size=(300, 4))).round(4)
+
+
+@pytest.fixture(autouse=True)
+def expected(tmp_path, monkeypatch):
+    """Saves a selector with a threshold for each class, and gives its classes and decisions."""
+    monkeypatch.chdir(tmp_path)
+    logits = 3 * torch.randn(3000, 4)
+    labels = torch.multinomial((logits[:, :3] * torch.tensor([1, 2, 0.7])).softmax(1), 1)[:, 0]
+    selector = sf.Selector.fit(logits, labels, idk=True, risk=0.1, per_class=True, classes=CLASSES)
+    selector.save("s.json")
+    label, _, accept = selector(LOGITS)
+    assert 0.2 < accept.float().mean() < 0.9
+    names = [["cat", "dog", "'=fox"][number] for number in label]
+    return list(zip(names, np.where(accept, "accept", "abstain"), strict=True))
+
+
+@pytest.fixture
+def apply(cli):
+    def apply(*arguments):
+        status, out, err = cli("apply", *arguments)
+        assert status == 0, err
+        return list(csv.DictReader(io.StringIO(out, newline="")))
+
+    return apply
+
+
+def write(name, columns):
+    with open(name, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
+
+
+def decisions(rows):
+    return [(row["class"], row["decision"]) for row in rows]
+
+
+def shuffled(values=LOGITS, pattern="{}"):
+    return {pattern.format([*CLASSES, "idk"][column]): values[:, column] for column in (2, 0, 1, 3)}
+
+
+def test_columns_are_matched_by_name_and_text_stays_text(apply, expected):
+    texts = ["=HYPERLINK(1)", 'two\nlines, "quoted"', "\x1b[31m", "[deleted]", "é"] * 60
+    own = {"id": [f"{row:04}" for row in range(300)], "@text": texts, "class": ["mine"] * 300}
+    write("t.csv", own | {"age": LOGITS[:, 0] + 40.5} | shuffled(pattern="logit_{}"))
+    rows = apply("s.json", "t.csv")
+    assert list(rows[0]) == ["id", "'@text", "file_class", "class", "confidence", "decision"]
+    assert decisions(rows) == expected
+    assert [row["id"] for row in rows] == own["id"]
+    assert [row["'@text"] for row in rows[:5]] == ["'=HYPERLINK(1)", texts[1], "\\x1b[31m", "[deleted]", "é"]
+    confidence = torch.tensor(LOGITS[:, :3]).softmax(1).amax(1)
+    assert [float(row["confidence"]) for row in rows] == pytest.approx(confidence.tolist())
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet", "t.jsonl", "t.npy"])
+def test_a_file_is_decided_in_parts(apply, expected, monkeypatch, name):
+    monkeypatch.setattr(grids, "PART_CELLS", 100)
+    monkeypatch.setattr(typed, "PART_CELLS", 100)
+    monkeypatch.setattr(load, "CHUNK_BYTES", 10_000)
+    write("t.csv", shuffled())
+    duckdb.read_csv("t.csv").write_parquet("t.parquet")
+    Path("t.jsonl").write_text("".join(json.dumps({"logits": row}) + "\n" for row in LOGITS.tolist()))
+    np.save("t.npy", LOGITS)
+    assert len(list(apply_selector("s.json", name))) > 1
+    rows = apply("s.json", name)
+    assert decisions(rows) == expected
+    assert [row["row"] for row in rows] == list(map(str, range(300)))
+
+
+def test_numbered_columns_are_the_classes_in_order(apply, expected):
+    write(
+        "t.csv",
+        {f"z{number}": column for number, column in enumerate(LOGITS[:, :3].T)} | {"idk": LOGITS[:, 3]},
+    )
+    assert decisions(apply("s.json", "t.csv")) == expected
+
+
+def test_probabilities_are_never_taken_for_logits(apply, cli, expected):
+    write("t.csv", shuffled(torch.tensor(LOGITS).softmax(1).numpy()))
+    status, out, err = cli("apply", "s.json", "t.csv")
+    assert (status, out) == (2, "")
+    assert "--kind probs" in err
+    assert decisions(apply("s.json", "t.csv", "--kind", "probs")) == expected
+
+
+def test_a_confidence_or_one_probability_is_enough(apply):
+    sf.Selector.from_scores([0.6, 0.7, 0.8, 0.9], [True] * 4, coverage=0.5).save("c.json")
+    write("t.csv", {"text": ["a", "b"], "pred": ["x", "y"], "confidence": [0.9, 0.6]})
+    assert decisions(apply("c.json", "t.csv")) == [("x", "accept"), ("y", "abstain")]
+    write("t.csv", {"text": ["a", "b"], "confidence": [0.9, 0.6]})
+    assert decisions(apply("c.json", "t.csv")) == [("", "accept"), ("", "abstain")]
+    sf.Selector(1.0, idk=False, kind="probs", columns=2, classes=["churn", "stay"]).save("b.json")
+    write("t.csv", {"p": [0.9, 0.6, 0.1]})
+    rows = apply("b.json", "t.csv", "--positive", "churn")
+    assert decisions(rows) == [("churn", "accept"), ("churn", "abstain"), ("stay", "accept")]
+
+
+def test_each_token_gets_a_decision(expected):
+    np.savez("t.npz", logits=LOGITS.reshape(100, 3, 4), ids=[f"s{row}" for row in range(100)])
+    (part,) = apply_selector("s.json", "t.npz", reading=Reading(class_dim=-1))
+    columns = part.columns()
+    assert columns["decision"].tolist() == [decision for _, decision in expected]
+    assert (columns["ids"][4], columns["position"][4]) == ("s1", 1)
+
+
+def test_out_is_written_whole_or_not_at_all(cli, expected, monkeypatch):
+    monkeypatch.setattr(grids, "PART_CELLS", 100)
+    write("t.csv", shuffled())
+    status, out, err = cli("apply", "s.json", "t.csv", "--out", "new/d.csv", "--json")
+    content = json.loads(out)
+    assert (status, content["n"], content["reading"]["rows"]) == (0, 300, 300)
+    assert content["accepted"] == sum(decision == "accept" for _, decision in expected)
+    assert "read 300 rows of t.csv: no labels; logits of 3 classes and idk" in err
+    saved = Path("new/d.csv").read_text()
+    assert decisions(csv.DictReader(io.StringIO(saved))) == expected
+
+    Path("t.csv").write_text(Path("t.csv").read_text() + "1,oops,1,1\n")
+    status, _, err = cli("apply", "s.json", "t.csv", "--out", "new/d.csv")
+    assert (status, Path("new/d.csv").read_text()) == (2, saved)
+    assert "row 300 has 'oops'" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("other.csv", "none is its class 'dog'"),
+        ("narrow.npy", "fitted on 4 columns"),
+        ("t.csv --out t.csv", "would overwrite"),
+        ("t.csv --out d.xlsx", "must end in .csv"),
+        ("t.csv --json", "needs --out"),
+        ("t.csv --labels t.csv", "evaluate --selector"),
+        ("missing.csv --out d.csv", "missing.csv does not exist"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message(cli, arguments, message):
+    write("t.csv", shuffled())
+    write("other.csv", {name.replace("dog", "wolf"): column for name, column in shuffled().items()})
+    np.save("narrow.npy", LOGITS[:, :3])
+    status, out, err = cli("apply", "s.json", *arguments.split())
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
