@@ -20,6 +20,7 @@ _BET_SCALES = 3.0 ** np.arange(5)
 # One sample that is wrong throughout takes this share of the boldest bet's wealth.
 _LARGEST_STAKE = 0.98
 _EDGE = 1e-12
+_FACTORS = 16
 
 
 def log_wealths(trials: np.ndarray, events: np.ndarray, rate: float, samples: Samples) -> np.ndarray:
@@ -27,7 +28,10 @@ def log_wealths(trials: np.ndarray, events: np.ndarray, rate: float, samples: Sa
     # Tuned for a level of 5%, with 2 ln 20 ≈ 6. They depend on the number of samples, and not on their data.
     stakes = _LARGEST_STAKE * np.tanh(_BET_SCALES * math.sqrt(6 * (1 - rate) / (rate * samples.total)))
     gain = (rate * trials - events) / (samples.positions * (1 - rate))
-    return np.array([np.log1p(stake * gain).sum(0) for stake in stakes])
+    # One logarithm serves a product of several samples' factors, which is too short to overflow.
+    groups = np.zeros((_FACTORS, -(-len(gain) // _FACTORS), *gain.shape[1:]))
+    groups.reshape(-1, *gain.shape[1:])[: len(gain)] = gain
+    return np.array([np.log((stake * groups + 1).prod(0)).sum(0) for stake in stakes])
 
 
 def evidence(wealths: np.ndarray) -> np.ndarray:

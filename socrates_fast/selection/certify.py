@@ -14,11 +14,10 @@ from socrates_fast.selection.positions import PositionSearch
 from socrates_fast.selection.rows import RowSearch
 
 Search = RowSearch | PositionSearch
-_ROUND_RISKS = [
-    float(f"{digits}e{power}")
-    for power in range(-7, 0)
-    for digits in (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9)
-] + [MAX_RISK]
+_ROUND_DIGITS = (10, 12, 14, 16, 18, *range(20, 100, 5))
+_ROUND_RISKS = [float(f"{digits}e{power}") for power in range(-8, -1) for digits in _ROUND_DIGITS] + [
+    MAX_RISK
+]
 
 
 def fit_threshold(
@@ -39,24 +38,26 @@ def fit_pooled(outcomes: Outcomes, target: Target) -> tuple[float, Fit]:
 def fit_classes(
     outcomes: Outcomes, target: Target, classes: int
 ) -> tuple[list[float | None], list[Fit | None], Fit]:
-    """Each predicted class's threshold key and fit, or None where it has none, and the fit of all together.
-
-    Each class is certified at delta / `classes`, so that all their bounds hold together.
-    """
-    shared = target._replace(delta=target.delta / classes)
+    """Each predicted class's threshold key and fit, or None where it has none, and the fit of all together."""
+    shared = target.shared_by(classes)
     groups = outcomes.by_class()
     keys: list[float | None] = [None] * classes
     fits: list[Fit | None] = [None] * classes
-    for label, group in groups.items():
-        if (cut := _cut(search_for(group), shared)) is not None:
-            keys[label] = cut.threshold
-            fits[label] = _reached(group, cut, shared)
+    for label, cut in class_cuts(groups, target, classes).items():
+        keys[label] = cut.threshold
+        fits[label] = _reached(groups[label], cut, shared)
     bounds = [fit.bound for fit in fits if fit is not None]
     if not bounds:
         raise _unreachable([*map(search_for, groups.values())], outcomes, target, shared.delta)
     pooled = _reached(outcomes.decided_by(keys), Cut(ACCEPTED, target.delta), target)
     # The pooled risk is a mean of the classes' risks, so the largest of their bounds holds for it.
     return keys, fits, replace(pooled, bound=max(bounds))
+
+
+def class_cuts(groups: dict[int, Outcomes], target: Target, classes: int) -> dict[int, Cut]:
+    """The cut of each class that meets the target."""
+    cuts = {label: _cut(search_for(group), target.shared_by(classes)) for label, group in groups.items()}
+    return {label: cut for label, cut in cuts.items() if cut is not None}
 
 
 def search_for(outcomes: Outcomes) -> Search:

@@ -46,6 +46,10 @@ class Target(NamedTuple):
         # A NumPy or torch scalar would not go into JSON.
         return cls(risk and float(risk), coverage and float(coverage), float(delta))
 
+    def shared_by(self, classes: int) -> Self:
+        """Each class's target, such that the bounds of all hold together."""
+        return self._replace(delta=self.delta / classes)
+
 
 @dataclass(frozen=True)
 class Fit:

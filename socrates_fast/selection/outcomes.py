@@ -17,7 +17,7 @@ from socrates_fast.reference.batch import widened
 ROUNDED_ONE = 1.001  # Saved probabilities often exceed 1 by their rounding.
 ACCEPTED = 0.5  # The threshold of outcomes that are already decided.
 _BLOCK_ROWS = 1 << 20
-_BLOCK_SAMPLES = 1 << 10
+_BLOCK_SAMPLES = 512
 
 
 class Samples(NamedTuple):
@@ -116,9 +116,11 @@ class Outcomes:
             rows = slice(start, start + sizes.sum())
             first_accepting = torch.bucketize(-torch.from_numpy(self.key[rows]).double(), rising).numpy()
             cell = np.repeat(np.arange(len(sizes)) * width, sizes) + first_accepting
-            counts = np.bincount(2 * cell + self.correct[rows], minlength=2 * width * len(sizes))
-            wrong, right = counts.reshape(-1, width, 2)[:, :-1].cumsum(1).transpose(2, 0, 1)
-            yield wrong + right, wrong
+            accepted, errors = (
+                torch.from_numpy(np.bincount(cells, minlength=width * len(sizes))).view(-1, width).cumsum_(1)
+                for cells in (cell, cell[~self.correct[rows]])
+            )
+            yield accepted.numpy()[:, :-1], errors.numpy()[:, :-1]
 
     @cached_property
     def _ends(self) -> np.ndarray:

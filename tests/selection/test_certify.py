@@ -76,13 +76,15 @@ def test_59_right_rows_are_enough_for_five_percent(rows):
 
 @pytest.mark.parametrize("rows", [1, 20, 58])
 def test_fewer_are_unreachable_and_the_message_says_how_many_it_takes(rows):
-    with pytest.raises(UnreachableTarget, match="about 59 accepted rows"):
+    with pytest.raises(UnreachableTarget, match="about 59 accepted rows") as caught:
         fit(np.arange(rows), risk=0.05)
+    assert caught.value.more == 59 - rows
 
 
 def test_a_poor_model_is_told_from_a_small_sample():
-    with pytest.raises(UnreachableTarget, match="better model"):
+    with pytest.raises(UnreachableTarget, match=r"better model.*certify a risk of 0\.35") as caught:
         fit(np.zeros(1000), np.arange(1000) % 4, risk=0.05)
+    assert (caught.value.more, caught.value.certifiable_risk) == (None, 0.35)
     with pytest.raises(UnreachableTarget, match="rows in all") as caught:
         fit(np.zeros(200), np.arange(200) % 40, risk=0.05)
     suggested = int(re.search(r"about (\d+) rows", str(caught.value))[1])

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import socrates_fast as sf
+from socrates_fast.score_table import SCORES
 from socrates_fast.selection import VIEW_SCORES
 from socrates_fast.selection.keys import portable_scores
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "selector.json"
-SCORES = ["confidence", "idk", "gap", *VIEW_SCORES]
 
 
 def predictions(score="confidence", rows=1500):
@@ -61,6 +61,18 @@ def test_it_accepts_the_rows_that_it_was_fitted_to_also_after_loading(score, tar
     loaded = sf.Selector.load(tmp_path / "selector.json")
     assert loaded.to_dict() == selector.to_dict()
     torch.testing.assert_close(tuple(loaded.half()(logits)), (label, confidence, accept), rtol=0, atol=0)
+
+
+def test_the_portable_pnorm_is_its_definition():
+    logits = torch.cat([hard_rows(), torch.tensor([[2.0, 2, 2, 0], [3, -math.inf, 1, 0]])])
+    got = portable_scores(logits, idk=True, kind="logits", temperature=1.7, pnorm=True).pnorm_key
+    for key, row in zip(got, logits[:, :3].double(), strict=True):
+        centred = row[row.isfinite()] - row[row.isfinite()].mean()
+        assert key.sigmoid() == pytest.approx((centred.max() / centred.norm(5)).nan_to_num(), abs=1e-6)
+    wide = torch.eye(1000)[:1] + 1e-3 * torch.randn(1, 1000)
+    expected = sf.scores(wide.double(), idk=False, pnorm=True).pnorm_key.float()
+    got = portable_scores(wide, idk=False, kind="logits", temperature=1, pnorm=True).pnorm_key
+    torch.testing.assert_close(got, expected)
 
 
 def test_tied_scores_are_accepted_together(tmp_path):
@@ -123,10 +135,12 @@ def test_another_shape_is_refused():
         sf.Selector.fit(logits[0], labels, idk=True, score="min_gap", coverage=0.5)
 
 
-@pytest.mark.parametrize("score", ["idk", "min_gap"])
-def test_it_exports_with_a_dynamic_batch(score):
+@pytest.mark.parametrize(("score", "class_keys"), [("idk", None), ("min_gap", None), ("pnorm", [1, None, 2])])
+def test_it_exports_with_a_dynamic_batch(score, class_keys):
     onnxruntime = pytest.importorskip("onnxruntime")
-    selector = sf.Selector(0.3, idk=True, score=score, temperature=1.5, columns=4).eval()
+    selector = sf.Selector(
+        0.3, idk=True, score=score, temperature=1.5, columns=4, class_keys=class_keys
+    ).eval()
     logits = torch.cat([hard_rows(), torch.tensor([[9, math.nan, 0, 0]])])
     if score in VIEW_SCORES:
         logits = torch.stack([logits, logits.roll(1, 0), logits * 0.9])
@@ -168,6 +182,7 @@ def test_the_stored_sample_opens():
         ({"classes": ["one"]}, "1 class names for 2"),
         ({"columns": 2.5}, "columns"),
         ({"fitted": [1]}, "damaged"),
+        ({"version": 2}, "it has no 'class_dim'"),
     ],
 )
 def test_a_damaged_or_foreign_file_gets_a_clear_error(change, message, tmp_path):
