@@ -8,24 +8,36 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from socrates_fast.cli import source as inputs
+from socrates_fast.cli.display import print_table
 
 if TYPE_CHECKING:
-    from socrates_fast.metrics import Report
-    from socrates_fast.runs.run import Run
+    from socrates_fast.predictions import Reading
+    from socrates_fast.runs.evaluation import Evaluation, Group
     from socrates_fast.selection import Ranking
 
-EXACT_BYTES = 512 << 20
-_PROFILE_BINS = 10
+_GROUP_FIGURES = {
+    "n": ("Rows", ","),
+    "accuracy": ("Accuracy", ".2%"),
+    "ece": ("ECE", ".2%"),
+    "aurc": ("AURC", ".5f"),
+    "coverage": ("Coverage", ".2%"),
+    "risk": ("Risk", ".2%"),
+}
 
 
+@inputs.with_input_flags
 def evaluate(
     source: inputs.Source,
-    idk: inputs.Idk = None,
-    kind: inputs.Kind = None,
-    labels: inputs.Labels = None,
+    reading: "Reading",
     temperature: inputs.Temperature = 1.0,
     split: Annotated[
         str | None, typer.Option(help="A run's split: test by default.", rich_help_panel="Input")
+    ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER|FILE.npz", help="Run a run's model on these images.", rich_help_panel="Input"
+        ),
     ] = None,
     chunked: Annotated[
         bool | None,
@@ -35,6 +47,19 @@ def evaluate(
             rich_help_panel="Input",
         ),
     ] = None,
+    selector: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Audit this selector. A violation exits with status 1."),
+    ] = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Add a row for each value of a column.")
+    ] = None,
+    fit_temperature: Annotated[
+        bool,
+        typer.Option(
+            "--fit-temperature", help="Fit it on a run's val split, or on a quarter of a file's rows."
+        ),
+    ] = False,
     bins: Annotated[int | None, typer.Option(help="Bins: 15 or the run's, and 10 for profiles.")] = None,
     bootstrap: Annotated[int, typer.Option(metavar="N", help="Give intervals from N resamples.")] = 0,
     profile: Annotated[
@@ -52,104 +77,74 @@ def evaluate(
     """Report accuracy, calibration and risk-coverage of a predictions file or a run."""
     if max_ece is not None and not 0 <= max_ece <= 1:
         raise ValueError(f"--max-ece is {max_ece}; it must be a fraction in [0, 1], such as 0.05 for 5%")
-    if zoom is not None and not 0 < zoom <= 1:
-        raise ValueError(f"--zoom is {zoom}; it must be a confidence in (0, 1]")
     if plots is not None and plots.is_file():
         raise ValueError(f"--plots needs a folder, and {plots} is a file")
-    from socrates_fast import metrics
-    from socrates_fast.metrics.inputs import check_count
-    from socrates_fast.metrics.report import MAX_BOOTSTRAP
-    from socrates_fast.predictions import Confidences
-    from socrates_fast.selection.voting import MAX_VIEWS
+    from socrates_fast.runs import evaluation
 
-    # Refused here, before a large file is read.
-    for flag, value, lowest, highest in (
-        ("--bins", bins, 1, metrics.MAX_BINS),
-        ("--bootstrap", bootstrap, 0, MAX_BOOTSTRAP),
-        ("--views", views, 1, MAX_VIEWS),
-    ):
-        if value is not None:
-            check_count(flag, value, lowest, highest)
-    run = inputs.open_run(source, split, views)
-    split, ece_bins = split or "test", bins or (15 if run is None else run.config.bins)
-    profile = profile or views is not None or zoom is not None
-    rankings: dict[str, Ranking] = {}
+    found = evaluation.evaluate(
+        source,
+        reading=reading,
+        split=split,
+        data=data,
+        selector=selector,
+        by=by,
+        temperature=temperature,
+        fit_temperature=fit_temperature,
+        bins=bins,
+        bootstrap=bootstrap,
+        profile=profile,
+        views=views,
+        zoom=zoom,
+        chunked=chunked,
+    )
+    ece = getattr(found.report, "ece", None)
+    if max_ece is not None and ece is None:
+        raise ValueError(f"--max-ece needs labels and a confidence, which {source} lacks")
+    paths = [] if plots is None else found.plot(plots, plot_format)
 
-    if _in_chunks(source, chunked):
-        if bootstrap or profile:
-            raise ValueError("--bootstrap, --profile and --zoom need every row at once; add --exact")
-        report = _stream(source, labels, idk, kind, ece_bins, temperature)
-    elif isinstance(data := inputs.read(source, run, split, labels, idk, kind), Confidences):
-        if temperature != 1 or profile:
-            raise ValueError(f"--temperature and profiles need every class's output, which {source} lacks")
-        report = metrics.Report.from_scores(data.confidence, data.correct, bins=ece_bins, bootstrap=bootstrap)
-    else:
-        settings: dict[str, Any] = {"idk": data.idk, "kind": data.kind, "temperature": temperature}
-        report = metrics.evaluate(data.originals, data.labels, bins=ece_bins, bootstrap=bootstrap, **settings)
-        if profile or data.values.ndim == 3:
-            from socrates_fast.selection import Vote, compare_scores, vote
-
-            voted: Vote | None
-            if run is not None and views is not None:
-                scores, voted = inputs.run_views(run, split, views, idk=data.idk, temperature=temperature)
-            else:
-                scores = metrics.scores(data.originals, **settings)
-                voted = vote(data.values, **settings) if data.values.ndim == 3 else None
-            classes = data.values.shape[-1] - data.idk
-            rankings = compare_scores(
-                scores, data.labels, classes=classes, vote=voted, bins=bins or _PROFILE_BINS, zoom_at=zoom
-            )
-
-    if plots is not None:
-        _draw(report, rankings, run, plots, plot_format)
+    inputs.announce(found.summary)
+    if paths:
+        print(f"plots in {plots}: {', '.join(path.name for path in paths)}", file=sys.stderr)
     if as_json:
-        compared = {"rankings": {name: each.to_dict() for name, each in rankings.items()}} if rankings else {}
-        print(json.dumps(report.to_dict() | compared, indent=2, allow_nan=False))
+        print(json.dumps(found.to_dict(), indent=2, allow_nan=False))
     else:
-        print(f"{report}\n\n{_table(rankings)}" if rankings else report)
-    if max_ece is not None and report.ece > max_ece:
-        print(f"ECE {report.ece:.6g} is above --max-ece {max_ece:g}", file=sys.stderr)
+        _show(found, by)
+    failures = [found.audit.verdict] if found.audit is not None and found.audit.violated else []
+    if max_ece is not None and ece is not None and ece > max_ece:
+        failures.append(f"ECE {ece:.6g} is above --max-ece {max_ece:g}")
+    if failures:
+        print(*failures, sep="\n", file=sys.stderr)
         raise typer.Exit(1)
 
 
-def _in_chunks(source: Path, chunked: bool | None) -> bool:
-    is_npy = source.suffix.lower() == ".npy" and not source.is_dir()
-    if chunked and not is_npy:
-        raise ValueError(f"only a .npy file can be read in chunks, not {source}")
-    return is_npy and source.stat().st_size > EXACT_BYTES if chunked is None else chunked
+def _show(found: "Evaluation", by: str | None) -> None:
+    print(found.report or "There are no labels, so only the coverage is checked.")
+    if found.temperature_fitted_on is not None:
+        print(f"The temperature was fitted on {found.temperature_fitted_on}.")
+    if found.rankings:
+        print(f"\n{_rankings_table(found.rankings)}")
+    if by is not None and found.groups is not None:
+        print()
+        _print_groups(by, found.groups)
+    if found.audit is not None:
+        print(f"\n{found.audit}")
 
 
-def _stream(
-    source: Path,
-    labels: Path | None,
-    idk: bool | None,
-    kind: inputs.KindName | None,
-    bins: int,
-    temperature: float,
-) -> "Report":
-    from socrates_fast.metrics import Meter
-    from socrates_fast.predictions import stream_predictions
+def _print_groups(by: str, groups: "list[Group]") -> None:
+    shown = {
+        name: look
+        for name, look in _GROUP_FIGURES.items()
+        if any(getattr(each, name) is not None for each in groups)
+    }
 
-    meter = Meter(idk=bool(idk), bins=bins, kind=kind or "logits", temperature=temperature)
-    for chunk in stream_predictions(source, labels=labels, idk=idk, kind=kind):
-        meter.update(chunk.values, chunk.labels)
-    return meter.compute()
+    def cells(group: "Group") -> list[str]:
+        figures = ((getattr(group, name), style) for name, (_, style) in shown.items())
+        return [group.group, *("-" if value is None else format(value, style) for value, style in figures)]
+
+    print_table([by, *(title for title, _ in shown.values())], map(cells, groups))
 
 
-def _draw(
-    report: "Report", rankings: "dict[str, Ranking]", run: "Run | None", folder: Path, format: str
-) -> None:
-    from socrates_fast import plots
-
-    paths = plots.report_plots(report, folder, format)
-    if rankings:
-        paths += plots.profile_plots(rankings, folder, format)
-    if run is not None:
-        paths.append(plots.history_plot({"run": run.history()}, folder / f"history.{format}"))
-    print(f"plots in {folder}: {', '.join(path.name for path in paths)}", file=sys.stderr)
-
-
-def _table(rankings: "dict[str, Ranking]") -> str:
+def _rankings_table(rankings: "dict[str, Ranking]") -> str:
     def percent(values: Any) -> str:
         return "".join(f"{'-' if value != value else f'{100 * value:.1f}':>7}" for value in values)
 
@@ -164,7 +159,8 @@ def _table(rankings: "dict[str, Ranking]") -> str:
     lines += [f"{name:<22}{percent(each.profile.accuracy)}" for name, each in rankings.items()]
     for name, each in rankings.items():
         if each.zoom is not None and each.zoom_range is not None:
-            filled, (low, high) = each.zoom.right + each.zoom.wrong > 0, each.zoom_range
+            filled = each.zoom.right + each.zoom.wrong > 0
+            low, high = each.zoom_range
             lines += ["", f"Zoom into {name} in ({low:.3g}, {high:.3g}]"]
             lines += [heading("gap up to", each.zoom.edges[1:][filled])]
             lines += [f"{'accuracy (%)':<22}{percent(each.zoom.accuracy[filled])}"]

@@ -1,4 +1,4 @@
-"""What `evaluate` and `threshold` share: their input flags, and a FILE or RUN opened as predictions."""
+"""The input flags of the commands that read predictions."""
 
 import csv
 import functools
@@ -13,10 +13,7 @@ import typer
 from socrates_fast.cli.display import printable
 
 if TYPE_CHECKING:
-    from socrates_fast.metrics import Scores
-    from socrates_fast.predictions import Confidences, Predictions, Summary
-    from socrates_fast.runs.run import Run
-    from socrates_fast.selection import Vote
+    from socrates_fast.predictions import Summary
 
 # Spelled out here, because importing the library's would make --help load torch.
 KindName = Literal["logits", "probs"]
@@ -95,59 +92,3 @@ def announce(summary: "Summary") -> dict[str, Any]:
     """Say on stderr what was read. Gives the same as an entry for the command's JSON."""
     print(printable(str(summary)), file=sys.stderr)
     return {"reading": summary.to_dict()}
-
-
-def open_run(source: Path, split: str | None, views: int | None) -> "Run | None":
-    """The run in a folder, or None for a file, which can have no splits and no model to run on views."""
-    if source.is_dir():
-        from socrates_fast.runs.run import Run
-
-        run = Run.open(source)
-        run.require_finished()
-        return run
-    if not source.exists():
-        raise FileNotFoundError(f"{source} does not exist")
-    if split is not None:
-        raise ValueError(f"--split picks from a run folder, and {source} is a file")
-    if views is not None:
-        raise ValueError(
-            f"--views runs a run's model, and {source} is a file; for another model's view scores, "
-            "save its logits with shape (views, n, columns) and leave --views out"
-        )
-    return None
-
-
-def read(
-    source: Path, run: "Run | None", split: str, labels: Path | None, idk: bool | None, kind: KindName | None
-) -> "Predictions | Confidences":
-    from socrates_fast.predictions import read_predictions
-
-    if run is not None:
-        source = run.predictions_path(split)
-        if split not in run.splits or not source.exists():
-            held = [name for name in run.splits if run.predictions_path(name).exists()]
-            raise ValueError(f"{run.folder} has no predictions for {split!r}; --split may be one of {held}")
-    return read_predictions(source, labels=labels, idk=idk, kind=kind)
-
-
-def run_views(run: "Run", split: str, count: int, *, idk: bool, temperature: float) -> "tuple[Scores, Vote]":
-    """Run the model on views of a split, on a GPU if there is one. They flip only if its training did."""
-    import torch
-    from rich.console import Console
-    from rich.progress import track
-
-    from socrates_fast.selection import Views, score_views
-
-    views = Views(count, flip=run.config.flip)
-    model = run.load_model().to("cuda" if torch.cuda.is_available() else "cpu")
-    # About as many pixels in a batch as 256 images of 32 × 32 have.
-    batch_size = max(16, min(256, 256 * 32 * 32 // (run.shape[1] * run.shape[2])))
-    batches = track(
-        (images for images, _ in run.batches(split, batch_size)),
-        f"{count} views",
-        total=-(-run.splits[split]["rows"] // batch_size),
-        console=(console := Console(stderr=True)),
-        transient=True,
-        disable=not console.is_terminal,
-    )
-    return score_views(model, batches, idk=idk, views=views, temperature=temperature)

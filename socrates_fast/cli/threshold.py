@@ -2,29 +2,25 @@
 
 import json
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from socrates_fast.cli import source as inputs
+from socrates_fast.score_table import ROW_SCORES, VIEW_SCORES, Score, ViewScore
 
 if TYPE_CHECKING:
-    import numpy as np
-
-    from socrates_fast.predictions import Confidences, Predictions
-    from socrates_fast.runs.run import Run
+    from socrates_fast.predictions import Reading
     from socrates_fast.selection import Fit, Selector
 
-    # Each certifying row's key, whether it is right, and the settings of the selector.
-    Ranked = tuple[np.ndarray, np.ndarray, dict[str, Any]]
-
-ScoreName = Literal["confidence", "gap", "idk", "pnorm", "min_confidence", "min_gap", "gap_at_min_confidence"]
+ScoreName = Literal[Score, ViewScore, "auto"]
 
 
+@inputs.with_input_flags
 def threshold(
     source: inputs.Source,
+    reading: "Reading",
     risk: Annotated[float | None, typer.Option(help="Certify this error rate among accepted inputs.")] = None,
     coverage: Annotated[float | None, typer.Option(help="Or accept this fraction of the inputs.")] = None,
     delta: Annotated[float, typer.Option(help="The chance that the certificate is wrong.")] = 0.05,
@@ -32,9 +28,15 @@ def threshold(
         ScoreName,
         typer.Option(
             metavar="NAME",
-            help="confidence, idk or gap; over views, min_confidence, min_gap or gap_at_min_confidence.",
+            help=f"{', '.join(ROW_SCORES)}, or auto for the best; over views, {', '.join(VIEW_SCORES)}.",
         ),
     ] = "confidence",
+    per_class: Annotated[
+        bool,
+        typer.Option(
+            "--per-class", help="Meet the target in every predicted class, each with its own threshold."
+        ),
+    ] = False,
     views: Annotated[int | None, typer.Option(metavar="N", help="Views of a run's images: 25.")] = None,
     fit_temperature: Annotated[
         bool,
@@ -45,122 +47,89 @@ def threshold(
         typer.Option(metavar="FILE", help="Save the selector here: for a run, RUN/selector.json."),
     ] = None,
     as_json: inputs.Json = False,
-    idk: inputs.Idk = None,
-    kind: inputs.Kind = None,
-    labels: inputs.Labels = None,
     temperature: inputs.Temperature = 1.0,
     split: Annotated[
         str | None, typer.Option(help="A run's split: val by default.", rich_help_panel="Input")
     ] = None,
 ) -> None:
     """Fit the threshold that meets a target risk or coverage on held-out predictions."""
-    if (risk is None) == (coverage is None):
-        raise ValueError("give exactly one target: --risk or --coverage")
-    if fit_temperature and temperature != 1:
-        raise ValueError("give --temperature or --fit-temperature, not both")
-    if out is not None and out.resolve() in [path.resolve() for path in (source, labels) if path]:
-        raise ValueError(f"--out {out} would overwrite the input")
-    from socrates_fast.predictions import Confidences
-    from socrates_fast.selection import VIEW_SCORES, Selector, UnreachableTarget
-    from socrates_fast.selection.fits import Target
-
-    Target.checked(risk, coverage, delta)
-    if views is not None and score not in VIEW_SCORES:
-        raise ValueError(f"--views goes with a --score of {', '.join(VIEW_SCORES)}")
-    run, split = inputs.open_run(source, split, views), split or "val"
-    data = inputs.read(source, run, split, labels, idk, kind)
-    if isinstance(data, Confidences):
-        if score != "confidence" or temperature != 1 or fit_temperature:
-            raise ValueError(
-                f"other scores and a temperature need every class's output, which {source} lacks"
-            )
-        key, correct, settings = _rank_confidences(data, bool(idk), kind)
-    else:
-        given = None if fit_temperature else temperature
-        key, correct, settings = _rank(data, run, split, score, 25 if views is None else views, given)
+    from socrates_fast.runs import thresholds
+    from socrates_fast.selection import UnreachableTarget
 
     try:
-        selector = Selector.from_keys(key, correct, risk=risk, coverage=coverage, delta=delta, **settings)
+        found = thresholds.threshold(
+            source,
+            risk=risk,
+            coverage=coverage,
+            delta=delta,
+            score=score,
+            per_class=per_class,
+            views=views,
+            temperature=temperature,
+            fit_temperature=fit_temperature,
+            split=split,
+            reading=reading,
+            out=out,
+        )
     except UnreachableTarget as error:
         if as_json:
-            print(json.dumps({"reachable": False, "reason": str(error)}, indent=2))
+            ways_out = {"more": error.more, "certifiable_risk": error.certifiable_risk}
+            print(json.dumps({"reachable": False, "reason": str(error), **ways_out}, indent=2))
         print(error, file=sys.stderr)
         raise typer.Exit(1) from error
-    fitted = selector.fitted
-    assert fitted is not None
-    out = out or (None if run is None else run.selector_path)
-    if out is not None:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        selector.save(out)
+    inputs.announce(found.summary)
     if as_json:
-        stored = selector.to_dict()
-        chosen = {name: stored[name] for name in ("score", "temperature", "threshold", "threshold_key")}
-        print(json.dumps({"reachable": True, **chosen, **asdict(fitted), "out": out and str(out)}, indent=2))
-    else:
-        print(_describe(selector, fitted))
-        print("add --out FILE to save the selector" if out is None else f"saved to {out}", file=sys.stderr)
-
-
-def _rank_confidences(data: "Confidences", idk: bool, kind: inputs.KindName | None) -> "Ranked":
-    from scipy.special import logit
-
-    return (
-        logit(data.confidence),
-        data.correct,
-        {"idk": idk, "kind": kind or "logits"},
+        print(json.dumps(found.to_dict(), indent=2))
+        return
+    assert found.selector.fitted is not None
+    print(_describe(found.selector, found.selector.fitted))
+    print(
+        "add --out FILE to save the selector" if found.out is None else f"saved to {found.out}",
+        file=sys.stderr,
     )
-
-
-def _rank(
-    data: "Predictions", run: "Run | None", split: str, score: Any, views: int, temperature: float | None
-) -> "Ranked":
-    """Score the rows that certify. With no `temperature`, a seeded quarter fits one and is left out."""
-    import numpy as np
-
-    from socrates_fast.metrics import scores
-    from socrates_fast.score_table import check_score
-    from socrates_fast.selection import VIEW_SCORES, fit_temperature, vote
-
-    check_score(score, data.idk, views=True)
-    tunes = np.zeros(len(data.labels), dtype=bool)
-    if temperature is None:
-        # A bad row is named here, by its number in the whole file.
-        scores(data.originals, idk=data.idk, kind=data.kind)
-        tunes[np.random.default_rng(0).permutation(len(tunes))[: len(tunes) // 4]] = True
-        temperature = fit_temperature(data.originals[tunes], data.labels[tunes], idk=data.idk, kind=data.kind)
-
-    settings: dict[str, Any] = {"idk": data.idk, "kind": data.kind, "temperature": temperature}
-    if score not in VIEW_SCORES:
-        scanned = scores(data.originals, **settings)
-        prediction, key = scanned.prediction, scanned.key(score)
-    else:
-        if run is not None:
-            _, voted = inputs.run_views(run, split, views, idk=data.idk, temperature=temperature)
-            settings |= {"views": views, "flip": run.config.flip}
-        elif data.values.ndim == 3:
-            voted = vote(data.values, **settings)
-            settings |= {"views": len(data.values)}
-        else:
-            raise ValueError(f"--score {score} needs a run, or logits of shape (views, n, columns)")
-        prediction, key = voted.label, voted.key(score)
-    settings |= {"score": score, "columns": data.values.shape[-1], "classes": data.classes}
-    return key.cpu().numpy()[~tunes], (prediction.cpu().numpy() == data.labels)[~tunes], settings
 
 
 def _describe(selector: "Selector", fit: "Fit") -> str:
     rule = f"{selector.score} >= {selector.threshold:.9g} (log-odds {selector.threshold_key:.6g})"
+    rule = "none: every input is accepted" if fit.accepted == fit.n else rule
+    test = "exact binomial" if fit.samples is None else f"over {fit.samples:,} samples"
+    test = "the largest of the classes'" if selector.per_class else f"{test}, at level {fit.level:.3g}"
     lines = [
-        f"threshold    {'none: every input is accepted' if fit.accepted == fit.n else rule}",
+        f"threshold    {f'on {selector.score}, by class' if selector.per_class else rule}",
         f"temperature  {selector.temperature:.6g}",
         f"coverage     {fit.coverage:.2%} ({fit.accepted:,} of {fit.n:,} rows)",
         f"risk         {fit.risk:.2%} ({fit.errors:,} wrong)",
-        f"bound        {fit.bound:.2%} (exact binomial, at level {fit.level:.3g})",
+        f"bound        {fit.bound:.2%} ({test})",
         "",
     ]
+    if selector.per_class:
+        lines += [*_class_lines(selector), ""]
     if fit.target_risk is None:
         return "\n".join([*lines, "The coverage is met on these rows. Use --risk for a guarantee."])
     lines.append(
         f"With {100 * (1 - fit.delta):g}% confidence, at most {100 * fit.target_risk:g}% of accepted inputs "
-        "are wrong,\nif new inputs come from the same distribution as these rows."
+        f"are wrong{' in every predicted class' if selector.per_class else ''},\n"
+        "if new inputs come from the same distribution as these rows."
     )
     return "\n".join(lines)
+
+
+def _class_lines(selector: "Selector") -> list[str]:
+    from socrates_fast.metrics.table import class_table, percent
+
+    entries = [
+        {
+            "label": label,
+            "name": selector.class_name(label),
+            "threshold": entry["threshold"],
+            **(entry["fitted"] or {}),
+        }
+        for label, entry in enumerate(selector.to_dict()["per_class"])
+    ]
+    cells: dict[str, Any] = {
+        "Threshold": lambda entry: "never" if entry["threshold"] is None else f"{entry['threshold']:.6g}",
+        "Coverage": lambda entry: percent(entry.get("coverage", 0)),
+        "Risk": lambda entry: percent(entry.get("risk")),
+        "Bound": lambda entry: percent(entry.get("bound")),
+    }
+    return class_table("Predicted class", entries, cells, lambda entry: entry.get("coverage", 0))

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import socrates_fast as sf
-from socrates_fast.cli import evaluate
 from socrates_fast.predictions import load
+from socrates_fast.runs import source
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,9 @@ def report(cli):
     def report(*arguments):
         status, out, err = cli("evaluate", *arguments, "--json")
         assert status == 0, err
-        return json.loads(out, parse_constant=pytest.fail)
+        content = json.loads(out, parse_constant=pytest.fail)
+        assert content.pop("reading")["rows"] == content["n"]
+        return content
 
     return report
 
@@ -69,7 +71,7 @@ def test_the_flags_reach_the_library(report, cli):
     flags = ("--bins", 7, "--temperature", 2, "--bootstrap", 20)
     assert report("p.npz", *flags) == json.loads(json.dumps(expected.to_dict()))
     assert report("x.npy", "--labels", "y.npy", "--idk", *flags) == report("p.npz", *flags)
-    assert cli("evaluate", "p.npz", *flags) == (0, f"{expected}\n", "")
+    assert cli("evaluate", "p.npz", *flags)[:2] == (0, f"{expected}\n")
 
 
 def test_a_table_gives_the_same_as_the_arrays(report):
@@ -83,7 +85,7 @@ def test_a_table_gives_the_same_as_the_arrays(report):
 
 def test_a_large_file_is_read_in_chunks_and_marked(report, cli, monkeypatch):
     exact = report("p.npz")
-    monkeypatch.setattr(evaluate, "EXACT_BYTES", 1000)
+    monkeypatch.setattr(source, "EXACT_BYTES", 1000)
     monkeypatch.setattr(load, "CHUNK_BYTES", 4000)
     arguments = ("x.npy", "--labels", "y.npy", "--idk")
     binned = report(*arguments)
@@ -143,6 +145,9 @@ def test_logits_of_views_compare_every_score(report, cli, tmp_path):
         ("p.npz --temperature 0", "temperature"),
         ("p.npz --views 25", "is a file"),
         ("p.npz --split val", "is a file"),
+        ("p.npz --data p.npz", "is a file"),
+        ("p.npz --fit-temperature --temperature 2", "not both"),
+        ("p.npz --selector missing.json", "missing.json"),
         ("p.npz --chunked", "only a .npy"),
         ("p.npz --plots y.npy", "needs a folder"),
         ("p.npz --zoom 2", "confidence in (0, 1]"),

@@ -10,7 +10,9 @@ import socrates_fast as sf
 from socrates_fast import selection
 from socrates_fast.cli.threshold import ScoreName
 from socrates_fast.predictions import load_predictions
+from socrates_fast.runs import source, thresholds
 from socrates_fast.runs.run import Run
+from socrates_fast.selection import tuning
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +35,7 @@ def fit(cli):
 
 
 def test_every_score_has_a_flag_value():
-    assert set(get_args(ScoreName)) == set(get_args(selection.SelectionScore))
+    assert set(get_args(ScoreName)) == {*get_args(selection.SelectionScore), "auto"}
 
 
 def test_it_saves_what_the_library_fits(fit, cli, data):
@@ -59,10 +61,10 @@ def test_an_unreachable_target_exits_1_and_keeps_the_old_selector(cli):
 
 def test_the_rows_that_fit_the_temperature_do_not_certify(fit, data, monkeypatch):
     seen, real = [], selection.fit_temperature
-    monkeypatch.setattr(selection, "fit_temperature", lambda *a, **k: seen.append(a[0]) or real(*a, **k))
+    monkeypatch.setattr(tuning, "fit_temperature", lambda *a, **k: seen.append(a[0]) or real(*a, **k))
     got = fit("p.npz", "--risk", 0.1, "--fit-temperature")
     logits, labels = data
-    rest = ~(logits[:, None] == torch.from_numpy(seen[0])).all(-1).any(1)
+    rest = ~(logits[:, None] == seen[0]).all(-1).any(1)
     expected = sf.Selector.fit(logits[rest], labels[rest], idk=True, risk=0.1, temperature=got["temperature"])
     assert (got["n"], got["threshold"]) == (1500, expected.threshold)
     assert got["temperature"] == pytest.approx(2, rel=0.2)
@@ -124,3 +126,30 @@ def test_bad_input_exits_2(cli, arguments, message):
     status, out, err = cli("threshold", "p.npz", *arguments.split())
     assert (status, out) == (2, "")
     assert message in err
+
+
+def test_python_does_what_the_command_does(fit, cli):
+    flags = ("--risk", 0.2, "--per-class", "--score", "auto")
+    found = thresholds.threshold("p.npz", risk=0.2, per_class=True, score="auto")
+    assert json.loads(json.dumps(found.to_dict())) == fit("p.npz", *flags)
+    assert (found.selector.fitted.n, found.selector.weights, len(found.selector.class_keys)) == (
+        1500,
+        None,
+        3,
+    )
+    out = cli("threshold", "p.npz", *flags)[1]
+    assert f"{found.selector.class_fits[2].coverage:.2%}" in out.split("[bold]")[1].splitlines()[0]
+    assert "in every predicted class" in out
+
+
+def test_pixels_are_fitted_whole_or_in_chunks(fit, data, monkeypatch):
+    logits = data[0].view(500, 2, 2, 4).movedim(-1, 1)
+    labels = data[1].view(500, 2, 2).index_fill(1, torch.tensor(0), 255)
+    np.save("x.npy", logits.contiguous())
+    np.save("y.npy", labels)
+    flags = ("x.npy", "--labels", "y.npy", "--idk", "--class-dim", 1, "--ignore-index", 255, "--risk", 0.2)
+    expected = sf.Selector.fit(logits, labels, idk=True, risk=0.2, ignore_index=255)
+    whole = fit(*flags)
+    assert (whole["samples"], whole["n"], whole["threshold"]) == (500, 1000, expected.threshold)
+    monkeypatch.setattr(source, "EXACT_BYTES", 1000)
+    assert fit(*flags) == whole

@@ -1,0 +1,86 @@
+"""A saved selector, checked on a predictions file or a run."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+from socrates_fast.predictions import Confidences, Predictions, Reading
+from socrates_fast.runs.source import Source, held_out
+from socrates_fast.score_table import VIEW_SCORES
+from socrates_fast.selection import Audit, Selector
+from socrates_fast.selection.outcomes import Outcomes
+from socrates_fast.selection.scanning import scan_outcomes, voted_outcomes
+
+
+def reading_for(selector: Selector, reading: Reading) -> Reading:
+    """`reading`, with what it leaves open taken from the outputs that the selector was fitted on."""
+    known: dict[str, Any] = {"idk": selector.idk or None}
+    if selector.fitted is not None and selector.fitted.samples is not None and selector.columns is not None:
+        known |= {"class_dim": selector.class_dim, "ignore_index": selector.ignore_index}
+    return replace(
+        reading, **{name: value for name, value in known.items() if getattr(reading, name) is None}
+    )
+
+
+def matched(selector: Selector, predictions: Predictions | Confidences) -> Selector:
+    """The selector for these predictions: their kind and layout, and their order of the classes."""
+    if isinstance(predictions, Confidences):
+        return _matched_to_confidences(selector, predictions)
+    if selector.columns is not None and (selector.columns, selector.idk) != (
+        predictions.columns,
+        predictions.idk,
+    ):
+        raise ValueError(
+            f"the selector was fitted on {selector.columns} columns with idk={selector.idk}, "
+            f"and these are {predictions.columns} with idk={predictions.idk}"
+        )
+    adapted = selector.with_kind(predictions.kind)
+    adapted.idk = predictions.idk
+    adapted.class_dim = predictions.class_dim
+    adapted.ignore_index = predictions.ignore_index
+    adapted.classes = predictions.classes or selector.classes
+    if selector.classes is not None and predictions.classes is not None:
+        places = selector.column_order(predictions.classes)
+        if selector.class_keys is not None:
+            by_place = dict(zip(places, selector.class_keys, strict=False))
+            adapted.class_keys = [by_place[place] for place in range(len(by_place))]
+    return adapted
+
+
+def audit_of(selector: Selector, predictions: Predictions | Confidences) -> Audit:
+    """The audit of a file's predictions, by a selector that is `matched` to them."""
+    if isinstance(predictions, Confidences):
+        assert predictions.confidence is not None
+        return selector.audit_scores(predictions.confidence, predictions.correct, predictions.predicted)
+    outputs = predictions.values if selector.score in VIEW_SCORES else predictions.originals
+    return selector.audit(outputs, predictions.known_labels)
+
+
+def run_outcomes(selector: Selector, source: Source, predictions: Predictions) -> Outcomes:
+    """The selector's keys on a run's images. For a view score, the model runs on their views."""
+    if selector.score not in VIEW_SCORES:
+        return scan_outcomes(held_out(predictions), None, selector.score, selector.temperature, "auto", None)
+    _, voted = source.score_views(selector.make_views(), idk=selector.idk, temperature=selector.temperature)
+    return voted_outcomes(voted, selector.score, held_out(predictions))
+
+
+def _matched_to_confidences(selector: Selector, table: Confidences) -> Selector:
+    if table.confidence is None or selector.temperature != 1:
+        needs = "a confidence" if table.confidence is None else "every class's output, for its temperature"
+        raise ValueError(f"the selector needs {needs}, which {table.summary.file} lacks")
+    adapted = copy.deepcopy(selector)
+    adapted.columns = None
+    adapted.classes = table.classes
+    if selector.class_keys is not None and table.classes is not None and table.predicted is not None:
+        keys = dict(
+            zip(
+                selector.classes or map(str, range(len(selector.class_keys))),
+                selector.class_keys,
+                strict=True,
+            )
+        )
+        if unknown := sorted({table.classes[label] for label in set(table.predicted.tolist())} - keys.keys()):
+            raise ValueError(f"the predicted class {unknown[0]!r} is none of the selector's")
+        adapted.classes = [*dict.fromkeys([*table.classes, *keys])]
+        adapted.class_keys = [keys.get(name) for name in adapted.classes]
+    return adapted

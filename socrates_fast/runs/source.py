@@ -1,0 +1,129 @@
+"""What `evaluate` and `threshold` read: a predictions file, a run's split, or a run's model on new images."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from socrates_fast.metrics import Scores
+from socrates_fast.predictions import Confidences, Predictions, Reading, Summary, read_predictions
+from socrates_fast.selection import Views, Vote, score_views
+from socrates_fast.selection.heldout import HeldOut
+
+if TYPE_CHECKING:
+    from socrates_fast.runs.run import Run
+    from socrates_fast.training.data.splits import Split
+
+EXACT_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, or a `run` with one of its splits or with the new images in `data`."""
+
+    path: Path
+    run: "Run | None" = None
+    split: str = "test"
+    data: Path | None = None
+
+    @classmethod
+    def open(
+        cls,
+        path: str | Path,
+        split: str | None,
+        default_split: str,
+        views: int | None,
+        data: str | Path | None = None,
+    ) -> "Source":
+        """A file can have no splits, and no model to run on views or on new data."""
+        path = Path(path)
+        if data is not None and split is not None:
+            raise ValueError("give --split or --data, not both")
+        if path.is_dir():
+            # A run brings in torchvision, which a file should not wait for.
+            from socrates_fast.runs.run import Run
+
+            run = Run.open(path)
+            run.require_finished()
+            return cls(path, run, split or default_split, None if data is None else Path(data))
+        if not path.exists():
+            raise FileNotFoundError(f"{path} does not exist")
+        if split is not None:
+            raise ValueError(f"--split picks from a run folder, and {path} is a file")
+        if data is not None:
+            raise ValueError(f"--data runs a run's model, and {path} is a file")
+        if views is not None:
+            raise ValueError(
+                f"--views runs a run's model, and {path} is a file; for another model's view scores, "
+                "save its logits with shape (views, n, columns) and leave --views out"
+            )
+        return cls(path)
+
+    @property
+    def is_npy(self) -> bool:
+        return self.run is None and self.path.suffix.lower() == ".npy"
+
+    @property
+    def is_large_npy(self) -> bool:
+        return self.is_npy and self.path.stat().st_size > EXACT_BYTES
+
+    @cached_property
+    def images(self) -> "Split":
+        assert self.run is not None
+        return self.run.split(self.split) if self.data is None else self.run.open_data(self.data)
+
+    def read(self, reading: Reading, **options: Any) -> Predictions | Confidences:
+        """The predictions. `options` are those of `read_predictions`."""
+        run = self.run
+        if run is None:
+            return read_predictions(self.path, reading=reading, **options)
+        if self.data is not None:
+            if reading != Reading() or options.get("keep"):
+                raise ValueError(
+                    "--data gives images, which have no columns for --by or an input flag to name"
+                )
+            logits = run.predict(self.images).numpy()
+            summary = Summary(str(self.data), len(logits), Reading(kind="logits", idk=run.idk))
+            return Predictions(
+                logits, self.images.labels.numpy(), "logits", run.idk, run.classes, summary=summary
+            )
+        held = [name for name in run.splits if run.predictions_path(name).exists()]
+        if self.split not in held:
+            raise ValueError(
+                f"{run.folder} has no predictions for {self.split!r}; --split may be one of {held}"
+            )
+        return read_predictions(run.predictions_path(self.split), reading=reading, **options)
+
+    def score_views(self, views: Views, *, idk: bool, temperature: float) -> tuple[Scores, Vote]:
+        """Run the model on views of the images, on a GPU if there is one."""
+        from rich.console import Console
+        from rich.progress import track
+
+        from socrates_fast.training.inference import without_tf32
+
+        assert self.run is not None
+        model = self.run.load_model().to("cuda" if torch.cuda.is_available() else "cpu")
+        # About as many pixels in a batch as 256 images of 32 × 32 have.
+        batch_size = max(16, min(256, 256 * 32 * 32 // (self.run.shape[1] * self.run.shape[2])))
+        batches = track(
+            (images for images, _ in self.images.in_order(batch_size)),
+            f"{views.count} views",
+            total=-(-len(self.images) // batch_size),
+            console=(console := Console(stderr=True)),
+            transient=True,
+            disable=not console.is_terminal,
+        )
+        with without_tf32():
+            return score_views(model, batches, idk=idk, views=views, temperature=temperature)
+
+
+def held_out(predictions: Predictions) -> HeldOut:
+    """The outputs for the inputs themselves, with any labels."""
+    return HeldOut(predictions.originals, predictions.known_labels, **layout_of(predictions))
+
+
+def layout_of(predictions: Predictions) -> dict[str, Any]:
+    """The arguments with which metrics and selectors read these outputs."""
+    return {name: getattr(predictions, name) for name in ("idk", "kind", "class_dim", "ignore_index")}
