@@ -1,65 +1,77 @@
-"""Compile, with no GPU, every kernel that the real launchers would launch, and describe the code as JSON.
+"""Compile, with no GPU, the kernels that the real launchers would launch, and describe the code as JSON.
 
-    python tests/kernels/ahead_of_time.py sm_90 bfloat16
+    python tests/kernels/ahead_of_time.py sm_90 bfloat16 [--share 0 3] [--only loss_rows.*planar=True]
 
 It is a program of its own, because Triton cannot compile in a process that has its interpreter on.
 """
 
+import argparse
 import json
 import re
 import subprocess
-import sys
 import tempfile
-from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from socrates_kernels.gpu import GpuKernels, shapes
+from socrates_kernels import gpu
+from socrates_kernels.gpu import shapes
 from socrates_kernels.gpu.launch import Kernel
-from socrates_kernels.interface import MEAN, SOCRATES_AUTHORS, LossSpec, Tally
+from socrates_kernels.interface import MEAN, Batch, LossSpec, ScoreSpec, Tally, count_rows, fresh_like
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+HARD = LossSpec("socrates authors", True, MEAN, -100)
+SOFT = [HARD._replace(smoothing=0.1), HARD._replace(mixed=True)]
+
+
+def cases(dtype):
+    """Logits that lead to every launch shape, each with the losses to try: (spec, with a meter)."""
+    tables = (shapes.LOSS, shapes.ONE_PROGRAM, shapes.SCORES, shapes.SOFTMAX, shapes.GRADIENT)
+    widths = [1001, 3, *sorted({shape.widest + 1 for table in tables for shape in table[:-1]})]
+    hard = [(HARD, False), (HARD, True)]
+    every = [*hard, *((spec, True) for spec in SOFT)]
+    for width in widths:
+        for rows in (128, 129):
+            yield torch.empty(rows, width, dtype=dtype), every
+    yield torch.empty(8, 32001, dtype=dtype), every
+    yield torch.empty(1001, 129, dtype=dtype).T, every
+    yield torch.empty(2, 21, 64, dtype=dtype), every
+    yield torch.empty(2, 21, 63, dtype=dtype), every
 
 
 def launches(dtype):
-    """One launch of each regime, recorded and not run, with an odd width that leads to it."""
-    recorded, kernels = {}, GpuKernels()
+    """One launch of each regime, recorded and not run, in a fixed order."""
+    recorded = {}
+    kernels = gpu.GpuKernels()
+    tally = Tally.zeros(torch.device("cpu"), 15, 64, True)
 
-    def record(kernel, programs, warps, tensors, numbers, constants):
-        recorded.setdefault((kernel, warps, constants), ((*tensors, *numbers), case))
+    def record(kernel, programs, constants, *arguments):
+        recorded.setdefault((kernel, constants), (arguments, logits))
 
-    Kernel.launch = record
-    tables = (shapes.LOSS, shapes.ALONE, shapes.SCORES, shapes.SOFTMAX, shapes.GRADIENT)
-    widths = [1001, 3, *sorted({shape.widest + 1 for table in tables for shape in table[:-1]})]
-    cases = [(rows, width, False) for width in widths for rows in (128, 129)] + [(129, 1001, True)]
-    for rows, width, strided in cases:
-        case = {"width": width, "strided": strided}
-        logits = torch.empty(width, rows, dtype=dtype).T if strided else torch.empty(rows, width, dtype=dtype)
-        labels, tally = torch.empty(rows, dtype=torch.int64), Tally.zeros(logits.device, 15, 64, True)
-        spec = LossSpec(SOCRATES_AUTHORS, True, MEAN, -100)
-        for meter in (None, tally):
-            loss, saved = kernels.loss_forward(logits, labels, torch.empty(rows), labels, None, spec, meter)
-        kernels.loss_backward(logits, saved, loss, True)
-        kernels.score_rows(logits, labels, True, 1.0, tally, 0, ())
-        kernels.softmax_backward(logits, kernels.softmax_forward(logits, 1.0), 1.0)
+    with patch.object(Kernel, "launch", record):
+        for logits, losses in cases(dtype):
+            labels = torch.zeros(count_rows(logits), dtype=torch.int64)
+            for spec, metered in losses:
+                batch = Batch(labels, None, torch.empty(len(labels)))
+                loss, saved = kernels.loss_forward(logits, batch, spec, tally if metered else None)
+                kernels.loss_backward(logits, saved, loss, spec, fresh_like(logits))
+            kernels.read_mixed(logits, logits.shape[1] - 1)
+            kernels.score_rows(logits, labels, ScoreSpec(True), tally, ["pnorm_key"])
+            if logits.ndim == 2:
+                kernels.softmax_backward(logits, kernels.softmax_forward(logits, 1.0), 1.0)
+        for tile in shapes.SPANS:
+            logits = torch.empty(tile.block, 3, dtype=dtype)
+            labels = torch.zeros(tile.block, dtype=torch.int64)
+            kernels.loss_forward(
+                logits, Batch(labels, None, torch.empty(1), labels[:1], tile.block), HARD, None
+            )
     return recorded
-
-
-def build(kernel, warps, constants, arguments, target):
-    """Through Triton's own launch path, so that types and attributes are those of a real launch."""
-    driver = {"get_current_device": int, "get_current_stream": int, "get_current_target": lambda: target}
-    triton.runtime.driver.set_active(SimpleNamespace(**driver))
-    compiled = kernel.jit.run(*arguments, *constants, num_warps=warps, grid=(1,), warmup=True)
-    # `Kernel.launch` reuses the code for any sizes and addresses, so it must assume nothing of them.
-    assert not any(compiled.src.attrs.values()), compiled.src.attrs
-    assert len(compiled.src.constants) == len(constants)
-    return compiled
 
 
 def inspect_cubin(compiled):
@@ -70,15 +82,20 @@ def inspect_cubin(compiled):
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
         )
     sizes = {name.lower(): int(size) for name, size in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
-    sixteen_bytes = r"\.global[.\w:]*\.(?:v4\.b32|v2\.b64)"
     ptx = compiled.asm["ptx"]
+    in_loops = "".join(loops(ptx))
     return sizes | {
-        "wide_loads": len(re.findall("ld" + sixteen_bytes, ptx)),
-        "wide_stores": len(re.findall("st" + sixteen_bytes, ptx)),
-        "narrow_in_loops": sum(
-            len(re.findall(r"(?:ld|st)\.global(?!\S*\.v[24])", loop)) for loop in loops(ptx)
-        ),
+        "widest_load": max(access_sizes("ld", ptx)),
+        "widest_store": max(access_sizes("st", ptx), default=0),
+        "narrowest_in_loops": min(access_sizes("(?:ld|st)", in_loops), default=None),
+        "barriers_in_loops": len(re.findall(r"\bbar(?:rier)?\.sync", in_loops)),
     }
+
+
+def access_sizes(operation, ptx):
+    """The bytes of each access to global memory."""
+    found = re.findall(operation + r"\.global[.\w:]*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
+    return [int(count or 1) * int(bits) // 8 for count, bits in found]
 
 
 def loops(ptx):
@@ -88,9 +105,23 @@ def loops(ptx):
             yield ptx[label.end() : label.end() + back.start()]
 
 
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("dtype")
+    parser.add_argument("--share", type=int, nargs=2, default=(0, 1), metavar=("FIRST", "STEP"))
+    parser.add_argument("--only", default="", help="a pattern in the kernel's name and constants")
+    options = parser.parse_args()
+    regimes = launches(getattr(torch, options.dtype))
+    chosen = [key for key in regimes if re.search(options.only, f"{key[0].name} {key[1]}")]
+    first, step = options.share
+    for kernel, constants in sorted(chosen, key=lambda key: key[0].name)[first::step]:
+        arguments, logits = regimes[kernel, constants]
+        compiled = kernel.compile(constants, arguments, TARGETS[options.target])
+        code = {"kernel": kernel.name, "tile": constants[0]._asdict(), "options": constants[1:]}
+        code |= {"shape": logits.shape, "bytes": len(compiled.kernel)}
+        print(json.dumps(code | (inspect_cubin(compiled) if options.target == "sm_90" else {})), flush=True)
+
+
 if __name__ == "__main__":
-    target, dtype = sys.argv[1], getattr(torch, sys.argv[2])
-    for (kernel, warps, constants), (arguments, case) in launches(dtype).items():
-        compiled = build(kernel, warps, constants, arguments, TARGETS[target])
-        code = {"bytes": len(compiled.kernel)} | (inspect_cubin(compiled) if target == "sm_90" else {})
-        print(json.dumps({"kernel": kernel.jit.__name__, "constants": constants, **case, **code}), flush=True)
+    main()

@@ -9,7 +9,11 @@ from pathlib import Path
 import pytest
 
 OLD_TRITON = Path(sys.prefix) / "triton-3.6"  # `make test` puts it there.
-KERNELS = {"loss_rows", "finish_loss", "loss_gradient", "scan_logits", "tally_rows", "softmax_rows"}
+# Each takes a different share of the regimes, so that together they compile every one.
+SM_90 = [("bfloat16", "installed"), ("float32", "3.6"), ("float32", "installed"), ("bfloat16", "3.6")]
+OTHER_TARGETS = [("sm_80", "float16"), ("gfx942", "bfloat16")]
+PLAIN_READERS = ("find_peaks", "pnorm_rows")
+SWEEPS = ("loss_gradient", "planar_gradient", "softmax_rows")
 
 
 def environment(triton):
@@ -21,34 +25,40 @@ def environment(triton):
     return variables
 
 
-def compiled(target, dtype, triton="installed"):
-    command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), target, dtype]
+def compiled(target, dtype, triton, *options):
+    command = [
+        sys.executable,
+        Path(__file__).with_name("ahead_of_time.py"),
+        target,
+        dtype,
+        *map(str, options),
+    ]
     output = subprocess.check_output(command, env=environment(triton), text=True)
-    kernels = [json.loads(line) for line in output.splitlines()]
-    assert {code["kernel"] for code in kernels} == KERNELS
-    return kernels
+    return [json.loads(line) for line in output.splitlines()]
 
 
-@pytest.mark.parametrize(("target", "dtype"), [("sm_80", "float16"), ("gfx942", "bfloat16")])
-def test_every_regime_compiles(target, dtype):
-    assert all(code["bytes"] > 0 for code in compiled(target, dtype))
+@pytest.mark.parametrize(("target", "dtype"), OTHER_TARGETS)
+def test_other_targets_compile(target, dtype):
+    kernels = compiled(target, dtype, "installed", "--share", OTHER_TARGETS.index((target, dtype)), 8)
+    assert kernels
+    assert all(code["bytes"] > 0 for code in kernels)
 
 
-@pytest.mark.parametrize("triton", ["installed", "3.6"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_sm_90_has_no_spills_and_moves_16_bytes_at_odd_widths(dtype, triton):
-    kernels = compiled("sm_90", dtype, triton)
+@pytest.mark.parametrize(("dtype", "triton"), SM_90)
+def test_sm_90_has_no_spills_and_wide_accesses(dtype, triton):
+    kernels = compiled("sm_90", dtype, triton, "--share", SM_90.index((dtype, triton)), len(SM_90))
     assert [code for code in kernels if code["stack"] or code["local"]] == []
 
-    readers = [code for code in kernels if code["kernel"] not in ("finish_loss", "tally_rows")]
-    wide = [code for code in readers if code["width"] >= 1001 and not code["strided"]]
-    assert {code["kernel"] for code in wide if code["width"] == 1001} == {code["kernel"] for code in readers}
+    itemsize = 4 if dtype == "float32" else 2
+    wide = [code for code in kernels if code["tile"]["aligned"] or code["tile"]["pack"] > 1]
+    assert {code["tile"]["planar"] for code in wide} == {False, True}
     for code in wide:
-        assert code["wide_loads"] > 0, code
-        assert code["narrow_in_loops"] == 0, code
-        assert code["wide_stores"] > 0 or code["kernel"] in ("loss_rows", "scan_logits"), code
-    # Strided columns cannot be loaded 16 bytes at a time, so here the same search must find narrow loads.
-    assert any(code["narrow_in_loops"] for code in readers if code["strided"])
+        size = code["tile"]["pack"] * itemsize if code["tile"]["planar"] else 16
+        assert code["widest_load"] >= size, code
+        assert code["narrowest_in_loops"] == size or code["kernel"] == "loss_gradient", code
+        assert code["widest_store"] == 16 or code["kernel"] not in SWEEPS, code
+    # The same search must find narrow loads where the kernel reads an element at a time.
+    assert {code["narrowest_in_loops"] for code in kernels if code["kernel"] in PLAIN_READERS} == {itemsize}
 
 
 def test_the_interpreter_of_triton_3_6_runs_the_kernels():

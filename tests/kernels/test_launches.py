@@ -12,11 +12,12 @@ def launched(monkeypatch):
     """Each launch, as everything that its compiled code depends on."""
     from socrates_kernels.gpu.launch import Kernel
 
-    launches, launch = [], Kernel.launch
+    launches = []
+    launch = Kernel.launch
 
-    def spy(kernel, programs, warps, tensors, numbers, constants):
-        launches.append((kernel.jit.__name__, warps, constants, tuple(each.dtype for each in tensors)))
-        launch(kernel, programs, warps, tensors, numbers, constants)
+    def spy(kernel, programs, constants, *arguments):
+        launches.append((kernel.name, constants, arguments[0].dtype))
+        launch(kernel, programs, constants, *arguments)
 
     monkeypatch.setattr(Kernel, "launch", spy)
     return launches
@@ -38,7 +39,7 @@ def test_launch_counts(launched, rows, columns, count):
 
 def test_a_meter_adds_one_launch_and_no_read_of_the_logits(launched):
     step(sf.SocratesLoss(8, backend="triton"), 8, 11, meter=sf.Meter(idk=True))
-    assert [name for name, *_ in launched] == ["loss_rows", "tally_rows", "loss_gradient"]
+    assert [name for name, *_ in launched] == ["loss_rows", "bin_rows", "loss_gradient"]
 
 
 def test_batch_sizes_epochs_and_losses_share_four_compiled_kernels(launched):
