@@ -1,4 +1,12 @@
+import gc
+
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def _no_forced_collection(monkeypatch):
+    """The trainers collect garbage before each run, which takes longer than these runs do."""
+    monkeypatch.setattr(gc, "collect", lambda *generation: 0)
 
 
 @pytest.fixture

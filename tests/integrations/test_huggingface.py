@@ -66,7 +66,9 @@ def trained(trainer, resume=None):
 
 def whole_batch_steps(steps, rows, weight=None):
     """The same training by a plain loop on the oracle, with every sample in one batch."""
-    model, targets, losses = classifier(), torch.ones(SAMPLES), []
+    model = classifier()
+    targets = torch.ones(SAMPLES)
+    losses = []
     tokens, labels = (torch.tensor([row[name] for row in rows]) for name in ("input_ids", "label"))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(steps):
@@ -115,7 +117,8 @@ def test_the_index_reaches_the_loss_and_never_the_model(tmp_path, source):
     assert received == {"input_ids"}
 
     # Three epochs moved each sample's own target, and evaluation moved none.
-    logits, labels = torch.tensor(logits), torch.tensor(labels)
+    logits = torch.tensor(logits)
+    labels = torch.tensor(labels)
     expected = 0.9**3 + (1 - 0.9**3) * logits.softmax(1)[range(SAMPLES), labels]
     torch.testing.assert_close(trainer.criterion.targets, expected)
     loss = sf.reference.socrates_loss(logits, labels, None).item()
@@ -133,6 +136,13 @@ def test_accumulated_batches_add_up_to_one_large_batch(tmp_path, batch, accumula
     state, losses = whole_batch_steps(3, rows, weight)
     torch.testing.assert_close(trained(trainer), state)
     assert [line["loss"] for line in trainer.state.log_history[:3]] == pytest.approx(losses, rel=1e-5)
+
+
+def test_mixed_labels_accumulate_too(tmp_path):
+    rows = [row | {"label": torch.tensor([0.7, 0.3, 0.0]).roll(row["label"]).tolist()} for row in samples()]
+    options = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 3}
+    trainer = make_trainer(tmp_path, sf.SocratesLoss(SAMPLES, weight=WEIGHT), sf.WithIndex(rows), **options)
+    torch.testing.assert_close(trained(trainer), whole_batch_steps(3, rows, WEIGHT)[0])
 
 
 @pytest.mark.parametrize("step", [3, 7, 10], ids=["in the warm-up", "within an epoch", "after an epoch"])
@@ -198,14 +208,18 @@ def test_two_ranks(two_ranks):
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     torch.testing.assert_close(first["resumed"], first["unbroken"], atol=0, rtol=0)
     torch.testing.assert_close(first["accumulated"], whole_batch_steps(3, samples(), WEIGHT)[0])
+    torch.testing.assert_close(first["causal"], first["causal by the oracle"])
 
 
 if __name__ == "__main__":
-    folder, options = Path(sys.argv[1]), {"per_device_train_batch_size": 2, "ddp_backend": "gloo"}
+    from test_huggingface_tokens import on_each_rank
+
+    folder = Path(sys.argv[1])
+    options = {"per_device_train_batch_size": 2, "ddp_backend": "gloo"}
     unbroken, resumed = unbroken_and_resumed(folder, 7, **options)
     criterion = sf.SocratesLoss(SAMPLES, weight=WEIGHT)
     accumulated = trained(make_trainer(folder, criterion, gradient_accumulation_steps=5, **options))
-    results = {"unbroken": unbroken, "resumed": resumed, "accumulated": accumulated}
+    results = {"unbroken": unbroken, "resumed": resumed, "accumulated": accumulated, **on_each_rank(folder)}
     torch.save(results, folder / f"rank{torch.distributed.get_rank()}.pt")
     # The framework keeps its group, whose threads can abort a Python that is exiting: see `World.leave`.
     os._exit(0)

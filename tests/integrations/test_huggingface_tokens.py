@@ -1,0 +1,338 @@
+"""Token and causal models. The two ranks of test_huggingface.py run `on_each_rank` too."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import socrates_fast as sf
+
+pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
+
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    TrainingArguments,
+)
+
+from socrates_fast.integrations.huggingface import SocratesTrainer, add_idk_label
+from socrates_fast.integrations.huggingface.head import plain_head
+
+VOCABULARY = 13
+SAMPLES = 8
+LENGTH = 6
+TOKENS = torch.randint(3, VOCABULARY, (SAMPLES, LENGTH), generator=torch.Generator().manual_seed(0))
+# Samples count from one to five positions, so that batches and ranks weigh differently.
+COUNTED = torch.arange(LENGTH) > torch.arange(SAMPLES)[:, None] % 5
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def tiny(family, auto=AutoModelForCausalLM, dropout=0.0, **options):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **SIZES | options)
+    for name, value in config.to_dict().items():
+        if "drop" in name and isinstance(value, float):
+            setattr(config, name, dropout)
+    return auto.from_config(config)
+
+
+def rows(labels=TOKENS):
+    return [
+        {"input_ids": tokens, "labels": own.masked_fill(~counted, -100), "index": number}
+        for number, (tokens, own, counted) in enumerate(zip(TOKENS, labels, COUNTED, strict=True))
+    ]
+
+
+def make_trainer(folder, model, criterion=None, samples=None, trainer_options=None, **options):
+    defaults = {
+        "per_device_train_batch_size": 3,
+        "gradient_accumulation_steps": 3,
+        "num_train_epochs": 2,
+        "optim": "sgd",
+        "learning_rate": 0.1,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+        "save_strategy": "no",
+    }
+    return SocratesTrainer(
+        model,
+        TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **defaults | options),
+        criterion=criterion or sf.SocratesLoss(SAMPLES),
+        train_dataset=samples or rows(),
+        **trainer_options or {},
+    )
+
+
+def trained(trainer, resume=None):
+    trainer.train(resume_from_checkpoint=resume and str(resume))
+    return {**trainer.model.state_dict(), "targets": trainer.criterion.targets}
+
+
+def by_the_oracle(model, labels=TOKENS, shift=True, targets=None):
+    """Two steps of a plain loop with every sample in one batch."""
+    model = copy.deepcopy(model)
+    labels = labels.masked_fill(~COUNTED, -100)
+    targets = torch.ones(SAMPLES) if targets is None else targets
+    index = torch.arange(targets.numel()).view_as(targets)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        outputs = model(TOKENS)
+        given, wanted = (slice(-1), slice(1, None)) if shift else (slice(None), slice(None))
+        loss = sf.reference.socrates_loss(
+            outputs["logits"][:, given],
+            labels[:, wanted],
+            targets.view(-1),
+            index if index.ndim == 1 else index[:, wanted],
+            class_dim=-1,
+        )
+        (loss + (model.router_aux_loss_coef * outputs.aux_loss if "aux_loss" in outputs else 0)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return {**model.state_dict(), "targets": targets.view(-1)}
+
+
+@pytest.mark.parametrize(
+    ("family", "auto", "options"),
+    [
+        ("gpt2", AutoModelForCausalLM, {}),
+        ("phi", AutoModelForCausalLM, {}),  # untied, with a bias
+        ("bert", AutoModelForCausalLM, {"is_decoder": True}),  # whose bias is tied too
+        ("roberta", AutoModelForSequenceClassification, {"num_labels": 16}),  # as many as its inner layer has
+        ("gpt2", AutoModelForTokenClassification, {"id2label": {0: "name", 1: "place", 2: "other"}}),
+    ],
+)
+def test_a_model_with_idk_keeps_its_logits_and_ties_and_reloads(tmp_path, family, auto, options):
+    model = tiny(family, auto, **options).eval()
+    frozen = model.get_input_embeddings().requires_grad_(False)
+    before = model(TOKENS).logits
+    parameters = len(list(model.parameters()))
+    names = list(model.config.id2label.values())
+    random_state = torch.get_rng_state()
+    assert add_idk_label(model) is model
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert not frozen.weight.requires_grad
+
+    model.save_pretrained(tmp_path)
+    loaded, loading = auto.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(loading.values())
+    for each in (model, add_idk_label(loaded)):
+        labels = torch.zeros(before.shape[:-1], dtype=torch.long)
+        logits = each(TOKENS, labels=labels).logits  # Its own loss must know the new width too.
+        torch.testing.assert_close(logits, torch.cat([before, before.mean(-1, keepdim=True)], -1))
+        assert len(list(each.parameters())) == parameters
+    if auto is AutoModelForCausalLM:
+        assert loaded.config.idk_token_id == VOCABULARY
+    else:
+        assert loaded.config.id2label == dict(enumerate([*names, "idk"]))
+        assert loaded.config.label2id["idk"] == len(names)
+
+
+def test_models_that_cannot_have_idk_are_refused():
+    resized = add_idk_label(tiny("gpt2"))
+    resized.resize_token_embeddings(20, mean_resizing=False)
+    classifier = AutoModelForSequenceClassification
+    for model, message in [
+        (tiny("bert", AutoModelForMaskedLM), "not BertForMaskedLM"),
+        (nn.Linear(2, 2), "add_idk_output"),
+        (tiny("bert", classifier, num_labels=1), "num_labels=1"),
+        (tiny("bert", classifier, problem_type="multi_label_classification"), "single class"),
+        (tiny("bert", classifier, id2label={0: "idk", 1: "sure"}), "class 0 is named 'idk'"),
+        (resized, "must be the last"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            add_idk_label(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "fused"),
+    [
+        ("gpt2", {}, True),
+        ("phi", {}, True),
+        ("gemma2", {"final_logit_softcapping": 2.0}, False),
+        ("cohere", {}, False),
+    ],
+)
+def test_a_causal_model_trains_as_one_large_batch_would(tmp_path, family, options, fused):
+    model = add_idk_label(tiny(family, **options))
+    expected = by_the_oracle(model)
+    positions = set()
+    model.lm_head.register_forward_hook(lambda _, __, logits: positions.add(logits.shape[1]))
+    trainer = make_trainer(tmp_path, model)
+    torch.testing.assert_close(trained(trainer), expected)
+    assert (trainer.head_is_fused, max(positions)) == (fused, 1 if fused else LENGTH)
+
+    logits, _, metrics = trainer.predict(rows())
+    labels = TOKENS.masked_fill(~COUNTED, -100)[:, 1:]
+    loss = sf.reference.socrates_loss(torch.tensor(logits)[:, :-1], labels, None, class_dim=-1).item()
+    positions.clear()
+    assert metrics["test_loss"] == pytest.approx(loss, rel=1e-5)
+    assert trainer.evaluate(rows())["eval_loss"] == pytest.approx(loss, rel=1e-5)
+    assert max(positions) == (1 if fused else LENGTH)
+
+
+def test_a_mixture_of_experts_keeps_its_balancing_loss(tmp_path):
+    model = add_idk_label(tiny("mixtral", output_router_logits=True, router_aux_loss_coef=0.5))
+    expected = by_the_oracle(model)
+    torch.testing.assert_close(
+        trained(make_trainer(tmp_path, model, per_device_train_batch_size=8)), expected
+    )
+
+
+def add_in_place(logits):
+    logits += nn.Parameter(torch.zeros(()))  # It does nothing yet, but it must learn.
+    return logits
+
+
+def clamp_unseen(logits):
+    logits.data.clamp_(max=50)
+    return logits
+
+
+@pytest.mark.parametrize(
+    ("after", "plain"),
+    [
+        (lambda logits: logits.float(), True),
+        (lambda logits: 1000 * (logits / 1000).tanh(), False),
+        (lambda logits: logits * nn.Parameter(torch.ones(())), False),
+        (add_in_place, False),
+        (clamp_unseen, False),
+        (lambda logits: logits.view(SAMPLES, LENGTH, -1), False),
+    ],
+    ids=["a cast", "a distant cap", "a learnt scale", "in place", "behind autograd", "every position"],
+)
+def test_only_an_untouched_head_counts_as_plain(after, plain):
+    model = tiny("gpt2").bfloat16()
+    assert (plain_head(model, lambda: after(model(TOKENS).logits)) is model.lm_head) == plain
+    with model.lm_head.register_forward_hook(lambda _, __, logits: after(logits)):
+        assert (plain_head(model, lambda: model(TOKENS).logits) is model.lm_head) == plain
+    assert torch.is_grad_enabled()
+    assert model(TOKENS).logits.shape == (SAMPLES, LENGTH, VOCABULARY)
+
+
+def test_a_head_with_a_forward_of_its_own_is_not_plain():
+    class Doubled(nn.Linear):
+        def forward(self, hidden):
+            return 2 * super().forward(hidden)
+
+    model = tiny("phi")
+    model.lm_head = Doubled(16, VOCABULARY)
+    assert plain_head(model, lambda: model(TOKENS).logits) is None
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["token", "causal"])
+def test_a_target_for_each_position(tmp_path, causal):
+    model = add_idk_label(tiny("gpt2") if causal else tiny("bert", AutoModelForTokenClassification))
+    labels = TOKENS if causal else TOKENS % 2
+    expected = by_the_oracle(model, labels, shift=causal, targets=torch.ones(SAMPLES, LENGTH))
+    samples = [row | {"index": row["index"] * LENGTH + torch.arange(LENGTH)} for row in rows(labels)]
+    criterion = sf.SocratesLoss(SAMPLES * LENGTH)
+    torch.testing.assert_close(trained(make_trainer(tmp_path, model, criterion, samples)), expected)
+
+
+def test_labels_that_come_shifted_are_used_as_they_are(tmp_path):
+    model = add_idk_label(tiny("gpt2"))
+    expected = by_the_oracle(model)
+    samples = [row | {"shift_labels": row["labels"].roll(-1), "labels": row["input_ids"]} for row in rows()]
+    trainer = make_trainer(
+        tmp_path, model, sf.SocratesLoss(SAMPLES, class_dim=-1), samples, {"fuse_head": False}
+    )
+    torch.testing.assert_close(trained(trainer), expected)
+    assert not trainer.head_is_fused
+
+
+def test_the_fused_head_follows_autocast(tmp_path):
+    options = {"bf16": True, "num_train_epochs": 1}
+    fused, ordinary = (
+        trained(
+            make_trainer(tmp_path, add_idk_label(tiny("gpt2")), None, None, {"fuse_head": fuse}, **options)
+        )
+        for fuse in (True, False)
+    )
+    # The targets show the logits' rounding, and a float32 product would move them by about 1e-4.
+    torch.testing.assert_close(fused.pop("targets"), ordinary.pop("targets"), atol=1e-6, rtol=0)
+    torch.testing.assert_close(fused, ordinary, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("samples", [SAMPLES, None], ids=["stored targets", "none"])
+def test_a_causal_run_with_dropout_resumes_exactly(tmp_path, samples):
+    options = {"gradient_accumulation_steps": 1, "save_strategy": "steps", "save_steps": 4}
+    first, second = (
+        make_trainer(tmp_path, add_idk_label(tiny("gpt2", dropout=0.2)), sf.SocratesLoss(samples), **options)
+        for _ in range(2)
+    )
+    torch.testing.assert_close(trained(first), trained(second, tmp_path / "checkpoint-4"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("auto", [AutoModelForSequenceClassification, AutoModelForCausalLM])
+def test_a_model_that_returns_tuples(tmp_path, auto):
+    causal = auto is AutoModelForCausalLM
+    samples = rows() if causal else [row | {"labels": row["index"] % 2} for row in rows()]
+    named, plain = (
+        make_trainer(
+            tmp_path, add_idk_label(tiny("gpt2", auto, return_dict=flag)), samples=samples, max_steps=1
+        )
+        for flag in (True, False)
+    )
+    torch.testing.assert_close(trained(plain), trained(named), atol=0, rtol=0)
+    assert (plain.predict(samples).predictions == named.predict(samples).predictions).all()
+    assert plain.model.config.return_dict is False
+
+
+class OwnModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(VOCABULARY, VOCABULARY + 1)
+
+    def forward(self, input_ids):
+        return {"logits": self.table(input_ids)}
+
+
+def test_a_model_of_unknown_kind_is_not_left_to_copy_its_input(tmp_path):
+    model = OwnModel()
+    with pytest.raises(ValueError, match="causal=True"):
+        trained(make_trainer(tmp_path, model))
+    expected = by_the_oracle(model)
+    torch.testing.assert_close(trained(make_trainer(tmp_path, model, None, None, {"causal": True})), expected)
+
+
+def test_a_vocabulary_without_idk_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="add_idk_label"):
+        make_trainer(tmp_path, tiny("gpt2"))
+
+
+def test_generate_can_suppress_idk_or_stop_on_it():
+    model = add_idk_label(tiny("phi")).eval()
+    idk = model.config.idk_token_id
+    model.lm_head.bias.data[idk] = 100
+    options = {"max_new_tokens": 3, "min_new_tokens": 3}
+    assert model.generate(TOKENS[:1], **options)[0, LENGTH:].tolist() == [idk] * 3
+    assert idk not in model.generate(TOKENS[:1], suppress_tokens=[idk], **options)
+    assert model.generate(TOKENS[:1], eos_token_id=[2, idk], max_new_tokens=3)[0, LENGTH:].tolist() == [idk]
+
+
+def on_each_rank(folder):
+    """An untied head is the hard case: DDP must not take it for unused."""
+    model = add_idk_label(tiny("phi"))
+    expected = by_the_oracle(model)
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "ddp_backend": "gloo"}
+    trainer = make_trainer(folder, model, **options)
+    state = trained(trainer)
+    assert trainer.head_is_fused
+    return {"causal": state, "causal by the oracle": expected}
