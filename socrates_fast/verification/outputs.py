@@ -18,10 +18,10 @@ from socrates_fast.metrics.inputs import (
     label_error,
 )
 from socrates_fast.verification.cases import CHUNK, Case
+from socrates_fast.verification.layouts import LaidOut, same_layout_on
 from socrates_kernels.interface import DTYPES
 
 _FAR_BEHIND = -60_000.0
-_ALIGNMENT = 64  # elements
 
 
 class Outputs:
@@ -92,11 +92,13 @@ class Outputs:
         corner = corner.movedim(self.class_dim, -1)[tuple(map(slice, sizes))]
         numbers = np.ravel(np.ravel_multi_index(tuple(np.indices(sizes)), self.positions))
         labels = self._gather(numbers)[1]
-        logits = _same_layout_on_cpu(corner)
+        logits = same_layout_on(corner, "cpu")
         last = logits[..., -1]
         if last.isneginf().any():
             last[last.isneginf()] = _FAR_BEHIND
-        yield Case(logits.flatten(0, -2), labels, ("own",))
+        yield LaidOut(
+            logits.flatten(0, -2), labels, ("own",), logits.movedim(-1, self.class_dim), self.class_dim
+        )
 
     def _gather(self, numbers: np.ndarray) -> tuple[Tensor, Tensor]:
         """These rows as checked logits, and their labels. One that is missing or ignored is made up."""
@@ -118,11 +120,3 @@ class Outputs:
         # Read as idk, a last column of −inf would make a loss infinite or 0 by whether its weight underflows.
         logits[:, -1].nan_to_num_(neginf=_FAR_BEHIND)
         return logits, labels
-
-
-def _same_layout_on_cpu(tensor: Tensor) -> Tensor:
-    """A copy of the memory that `tensor` spans, seen in the same way."""
-    lead = tensor.storage_offset() % _ALIGNMENT
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = tensor.as_strided((lead + span,), (1,), tensor.storage_offset() - lead).to("cpu", copy=True)
-    return memory.as_strided(tensor.shape, tensor.stride(), lead)

@@ -11,6 +11,7 @@ from socrates_fast.metrics.inputs import Array, Kind
 from socrates_fast.verification import cases
 from socrates_fast.verification.engines import find_engines
 from socrates_fast.verification.findings import Finding, worst
+from socrates_fast.verification.layouts import LaidOut, check_layout
 from socrates_fast.verification.outputs import Outputs
 from socrates_fast.verification.suite import check_all
 from socrates_kernels.interface import DTYPES
@@ -124,7 +125,10 @@ def verify(
         for listed, group in work:
             for case in listed if group else ():
                 progress(case)
-                findings = worst([*findings, *check_all(case, group)])
+                findings += check_all(case, group)
+                if isinstance(case, LaidOut):
+                    findings += check_layout(case, group)
+                findings = worst(findings)
     return Verdict(tuple(findings), checked, skipped)
 
 
