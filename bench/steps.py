@@ -1,0 +1,149 @@
+"""A whole training step of three examples, beside the same step with cross-entropy and no idk output.
+
+    python -m bench.steps [--only segmentation] [--out bench/results/steps.json]
+
+A step is forward, backward and the optimiser's update. Its memory is the weights, the optimiser's state and
+the peak of everything else. The language model is downloaded.
+"""
+
+import argparse
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import socrates_fast as sf
+from bench.stored import Stored
+from examples import many_classes, segmentation
+from socrates_fast import benchmarking
+from socrates_fast.benchmarking.results import duration, megabytes, multiple
+
+
+class Step(NamedTuple):
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    forward_and_backward: Callable[[], object]
+
+    def __call__(self) -> None:
+        self.forward_and_backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def lasting_bytes(self) -> int:
+        state = [value for entry in self.optimizer.state.values() for value in entry.values()]
+        return sum(each.nbytes for each in (*self.model.parameters(), *state) if isinstance(each, Tensor))
+
+
+def segmentation_step(flags: list[str], fused: bool, device: torch.device) -> tuple[str, Step]:
+    options = segmentation.parse(flags)
+    images, labels = (each.to(device) for each in segmentation.mosaics(options.batch_size, options).tensors)
+    model, optimizer = segmentation.build(options.classes + fused)
+    model.to(device)
+    criterion = segmentation.make_criterion(options.images)
+    index = torch.arange(len(images), device=device)
+
+    def loss() -> Tensor:
+        if fused:
+            return criterion(model(images)["out"], labels, index)
+        return F.cross_entropy(model(images)["out"], labels, ignore_index=segmentation.UNLABELLED)
+
+    title = f"LR-ASPP, {options.classes} classes, {len(images)} images of {options.side}×{options.side}"
+    return title, Step(model, optimizer, lambda: loss().backward())
+
+
+def many_classes_step(flags: list[str], fused: bool, device: torch.device) -> tuple[str, Step]:
+    options = many_classes.parse(flags)
+    inputs, labels = (each.to(device) for each in many_classes.points(options.batch_size, options).tensors)
+    model, optimizer = many_classes.build(options.classes + fused)
+    head = model.to(device).head
+    criterion = sf.SocratesLoss(options.samples)
+    index = torch.randperm(options.samples, device=device)[: len(inputs)]
+
+    def loss() -> Tensor:
+        if fused:
+            return criterion.linear(model.encoder(inputs), head.weight, labels, index, bias=head.bias)
+        return F.cross_entropy(head(model.encoder(inputs)), labels)
+
+    title = f"A small encoder, {options.classes:,} classes, batch {len(inputs):,}"
+    return title, Step(model, optimizer, lambda: loss().backward())
+
+
+def language_model_step(flags: list[str], fused: bool, device: torch.device) -> tuple[str, Step]:
+    from transformers import AutoModelForCausalLM, Trainer
+
+    from examples import language_model
+    from socrates_fast.integrations.huggingface import SocratesTrainer, add_idk_label
+
+    with tempfile.TemporaryDirectory() as folder:
+        options = language_model.parse(["no text", "--out", folder, *flags])
+        model = AutoModelForCausalLM.from_pretrained(options.model)
+        tokens = torch.randint(model.config.vocab_size, (options.batch_size, options.length))
+        arguments = language_model.training_arguments(options, use_cpu=device.type == "cpu")
+        if fused:
+            trainer = SocratesTrainer(add_idk_label(model), arguments, criterion=sf.SocratesLoss(None))
+        else:
+            trainer = Trainer(model, arguments)
+    [batch], counted = trainer.get_batch_samples(iter([{"input_ids": tokens, "labels": tokens}]), 1, device)
+    title = f"{Path(options.model).name}, {options.batch_size}×{options.length} tokens"
+    return title, Step(
+        model, trainer.create_optimizer(), lambda: trainer.training_step(model, batch, counted)
+    )
+
+
+EXAMPLES = {
+    "many_classes": many_classes_step,
+    "segmentation": segmentation_step,
+    "language_model": language_model_step,
+}
+
+
+def measure(example: str, flags: list[str], device: torch.device, rounds: int) -> dict:
+    steps = {}
+    peaks = {}
+    for name in ("fused", "cross_entropy"):
+        torch.manual_seed(0)
+        title, step = EXAMPLES[example](flags, name == "fused", device)
+        step()
+        peak = benchmarking.peak_memory(step, device)
+        peaks[name] = None if peak is None else peak + step.lasting_bytes()
+        steps[name] = step
+    seconds = {name: median(turns) for name, turns in benchmarking.take_turns(steps, rounds).items()}
+    return {"title": title, "seconds": seconds, "peak_bytes": peaks}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--only", default="", help=f"a regular expression for {', '.join(EXAMPLES)}")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--threads", type=int, default=2, help="on the CPU")
+    parser.add_argument("--out", type=Path)
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("flags", nargs="*", help="after --, for the example that --only picks")
+    options = parser.parse_args(arguments)
+    chosen = [name for name in EXAMPLES if re.search(options.only, name)]
+    if not chosen:
+        parser.error(f"--only matches none of {', '.join(EXAMPLES)}")
+    device = benchmarking.find_device(options.device)
+    if device.type == "cpu":
+        torch.set_num_threads(options.threads)
+
+    stored = Stored(options.out, {"machine": benchmarking.machine(device)}, EXAMPLES, bool(options.only))
+    for example in chosen:
+        case = measure(example, options.flags, device, options.rounds)
+        print(case["title"])
+        for name, seconds in case["seconds"].items():
+            ratio = multiple(seconds / case["seconds"]["fused"])
+            print(f"  {name:14}{duration(seconds):>9}{ratio:>8}{megabytes(case['peak_bytes'][name]):>11}")
+        stored.add(example, case)
+
+
+if __name__ == "__main__":
+    main()
