@@ -38,6 +38,7 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m bench.speed --out bench/results/cpu.json
+	$(BIN)/python -m bench.steps --out bench/results/steps.json
 	$(BIN)/python -m bench.report
 
 # The C++ under AddressSanitizer and UndefinedBehaviorSanitizer, built apart from the extension in use.

@@ -9,7 +9,6 @@ median ratio of neighbouring turns, over several pairs of processes.
 import argparse
 import json
 import math
-import re
 import subprocess
 import sys
 import tempfile
@@ -21,7 +20,8 @@ from statistics import median, quantiles
 import torch
 
 from bench import cases
-from bench.contenders import batch
+from bench.stored import Stored
+from socrates_fast.benchmarking import batch, machine
 
 
 def ask(side: subprocess.Popen, line: str = "") -> float:
@@ -38,24 +38,29 @@ def take_turns(this: subprocess.Popen, other: subprocess.Popen, turns: int) -> I
         yield seconds[this], seconds[other]
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("python", help="the interpreter that has the other version")
-    parser.add_argument("--only", default="", help="a regular expression for names such as ece-50000x1001")
-    parser.add_argument("--shapes", choices=("named", "nearby", "tiny"), default="named")
+    cases.add_choices(parser)
+    parser.add_argument("--out", type=Path, help="with --only, its other cases are kept")
+    parser.add_argument("--name", default="the other version", help="what the tables call that version")
     parser.add_argument("--instruction-set", help="baseline, avx2 or avx512; by default the best")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--pairs", type=int, default=2, help="pairs of processes")
     parser.add_argument("--turns", type=int, default=6, help="turns of each process in each case")
-    options = parser.parse_args()
-    chosen = [case for case in cases.AGAINST if re.search(options.only, str(case))]
-    if not chosen:
-        parser.error(f"--only matches none of {', '.join(map(str, cases.AGAINST))}")
+    options = parser.parse_args(arguments)
+    chosen = cases.choose(cases.AGAINST, options)
     if options.pairs < 1 or options.turns < 2:
         parser.error("it takes at least one pair and two turns")
-    torch.set_num_threads(1)
+    conditions = {
+        "machine": machine("cpu") | {"threads": options.threads},
+        "shapes": options.shapes,
+        "instruction_set": options.instruction_set,
+        "other": options.name,
+    }
+    stored = Stored(options.out, conditions, cases.AGAINST, partial=bool(options.only))
 
     script = [Path(__file__).with_name("turns.py"), json.dumps([options.threads, options.instruction_set])]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -68,8 +73,7 @@ def main() -> None:
             for _ in range(options.pairs)
         ]
         print(f"{'case':32}{'this, µs':>12}{'other, µs':>12}{'ratio':>8}  quartiles")
-        for case in chosen:
-            case = case if options.shapes == "named" else getattr(case, options.shapes)()
+        for name, case in chosen.items():
             torch.save(batch(case.rows, case.columns, case.dtype, "cpu"), inputs)
             figures = [ask(side, json.dumps([case.job, str(inputs)])) for pair in pairs for side in pair]
             if not math.isclose(min(figures), max(figures), rel_tol=1e-5, abs_tol=1e-6):
@@ -78,6 +82,7 @@ def main() -> None:
             low, ratio, high = quantiles((other / this for this, other in turns), method="inclusive")
             times = "".join(f"{1e6 * median(side):12,.0f}" for side in zip(*turns, strict=True))
             print(f"{case!s:32}{times}{ratio:8.2f}  {low:.2f} to {high:.2f}", flush=True)
+            stored.add(name, {"name": str(case), "ratio": ratio, "quartiles": [low, high]})
 
 
 if __name__ == "__main__":

@@ -15,9 +15,7 @@ from unittest.mock import patch
 
 import torch
 
-from bench.contenders import batch
-from bench.speed import machine
-from bench.timing import interleave, replayed
+from socrates_fast.benchmarking import batch, interleave, machine, replayed
 from socrates_kernels.gpu import GpuKernels, shapes
 from socrates_kernels.gpu.shapes import Shape
 from socrates_kernels.interface import MAX_COLUMNS, MEAN, SOCRATES_PAPER, LossSpec, Tally

@@ -4,26 +4,27 @@ The published ratios come from bench/speed.py, which runs the same contenders in
 """
 
 import pytest
-import torch
 
-from bench import cases, contenders
-from bench.timing import synchronised
+from bench import cases
+from socrates_fast.benchmarking import JOBS, find_device, synchronised
+from socrates_fast.benchmarking.job import Unavailable
+from socrates_fast.benchmarking.timing import Prepared
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-TIMED = {
-    "loss": ("fused", "eager", "compiled", "cross_entropy"),
-    "ece": ("fused", "torchmetrics", "eager"),
-    "curve": ("fused", "eager"),
-}
+DEVICE = find_device(None)
+CASES = cases.GPU if DEVICE.type == "cuda" else cases.CPU
 
 
 @pytest.mark.parametrize(
-    ("case", "name"),
-    [(case, name) for case in (cases.GPU if DEVICE == "cuda" else cases.CPU) for name in TIMED[case.job]],
-    ids=str,
+    ("case", "name"), [(case, name) for case in CASES for name in case.contenders], ids=str
 )
 def test_speed(benchmark, case, name):
-    call = contenders.JOBS[case.job](*contenders.batch(case.rows, case.columns, case.dtype, DEVICE))[name]
+    try:
+        call = getattr(JOBS[case.job](case, DEVICE), name)()
+    except Unavailable as reason:
+        pytest.skip(str(reason))
     call()
     benchmark.group = str(case)
-    benchmark(synchronised(call) if DEVICE == "cuda" else call)
+    if isinstance(call, Prepared):
+        benchmark.pedantic(synchronised(call.run), setup=synchronised(call.prepare), rounds=20)
+    else:
+        benchmark(synchronised(call) if DEVICE.type == "cuda" else call)

@@ -17,7 +17,7 @@ TURN_SECONDS = 0.1
 _NAP_SECONDS = 0.004
 
 
-def prepare(job: str, logits: torch.Tensor, labels: torch.Tensor) -> Callable[[], float]:
+def prepare(job: str, logits: torch.Tensor, labels: torch.Tensor) -> Callable[[], float | torch.Tensor]:
     """A call that does the job, and returns a figure on which two versions must agree."""
     if job == "ece":
         return lambda: sf.calibration(logits, labels, idk=False).ece

@@ -1,0 +1,114 @@
+"""What to time: a job, and the shape and dtype of its logits."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from socrates_fast.benchmarking.formulas import FORMULAS
+from socrates_kernels.interface import DTYPES, MAX_COLUMNS
+
+Shape = str | Sequence[int]
+
+DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in DTYPES}
+_METRIC_SHAPES = ("1000000x11", "10000x1001")
+DEFAULT_SHAPES = {
+    "loss": ("128x11", "512x32001"),  # Only two, because torch.compile takes seconds over each.
+    "head": ("1024x32001",),
+    "ece": _METRIC_SHAPES,
+    "curve": _METRIC_SHAPES,
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """A head's logits come from hidden states of `width`. With no `contenders`, a job has its usual ones."""
+
+    job: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+    loss: str = "socrates"
+    class_dim: int = 1
+    width: int | None = None
+    contenders: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        rank = len(self.shape)
+        if rank < 2 or min(self.shape) < 1:
+            raise ValueError(f"the shape is {self.shape}; it needs rows and classes, at least 1 of each")
+        if not -rank < self.class_dim < rank or self.class_dim == 0:
+            raise ValueError(
+                f"class_dim is {self.class_dim}, but logits of shape {self.shape} have their samples first "
+                f"and their classes in a dimension from 1 to {rank - 1}, which is also -1"
+            )
+        if not 2 <= self.columns <= MAX_COLUMNS:
+            raise ValueError(
+                f"logits of shape {self.shape} have {self.columns:,} in their class dimension, "
+                f"{self.class_dim}; it must be from 2 to {MAX_COLUMNS:,}"
+            )
+        if self.dtype not in DTYPE_NAMES:
+            raise ValueError(f"dtype is {self.dtype!r}; it must be one of {', '.join(DTYPE_NAMES.values())}")
+        if self.loss not in FORMULAS:
+            raise ValueError(f"loss is {self.loss!r}; it must be one of {', '.join(FORMULAS)}")
+        if self.job == "head" and (self.width is None or self.width < 1):
+            raise ValueError(f"the head's width is {self.width}; it must be at least 1")
+        if self.job == "head" and not self.classes_last:
+            raise ValueError(f"class_dim is {self.class_dim}, but a head's classes are last")
+
+    @property
+    def columns(self) -> int:
+        return self.shape[self.class_dim]
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def rows(self) -> int:
+        """Samples, tokens or pixels."""
+        return self.elements // self.columns
+
+    @property
+    def classes_last(self) -> bool:
+        return self.class_dim in (-1, len(self.shape) - 1)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape, with a head's width before its classes."""
+        return self.shape if self.width is None else (*self.shape[:-1], self.width, self.columns)
+
+    def __str__(self) -> str:
+        return f"{self.job}-{'x'.join(map(str, self.sizes))}-{DTYPE_NAMES[self.dtype]}"
+
+
+def cases_for(
+    shapes: Sequence[Shape] = (),
+    *,
+    dtype: torch.dtype = torch.float32,
+    loss: str = "socrates",
+    head: int | None = None,
+    metrics: bool = False,
+    class_dim: int | None = None,
+) -> list[Case]:
+    """The loss at each shape or, in its place, a head of width `head` and the metrics."""
+    jobs = [*(["head"] if head is not None else []), *(["ece", "curve"] if metrics else [])] or ["loss"]
+    if class_dim is None:
+        class_dim = 1 if head is None else -1
+    listed = [shapes] if isinstance(shapes, str) else shapes
+    cases = (
+        Case(job, _sizes_of(shape), dtype, loss, class_dim, head if job == "head" else None)
+        for job in jobs
+        for shape in listed or DEFAULT_SHAPES[job]
+    )
+    return list(dict.fromkeys(cases))
+
+
+def _sizes_of(shape: Shape) -> tuple[int, ...]:
+    if not isinstance(shape, str):
+        return tuple(shape)
+    sizes = [size.strip() for size in re.split("[xX×]", shape)]
+    if not all(size.isdecimal() for size in sizes):
+        raise ValueError(f"the shape is {shape!r}; write whole numbers with an x between, as in 256x21842")
+    return tuple(map(int, sizes))

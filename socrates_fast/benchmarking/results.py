@@ -1,0 +1,76 @@
+"""What was measured for one case."""
+
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from socrates_fast.benchmarking.cases import DTYPE_NAMES, Case
+
+
+@dataclass(frozen=True)
+class Result:
+    """`error` is the largest against the oracle, and the dictionaries are by contender.
+
+    `turns` has a call's seconds in each round, `syncs` its waits for the GPU, and `skipped` the reason that
+    a rival did not run.
+    """
+
+    case: Case
+    backend: str
+    error: float
+    turns: dict[str, list[float]]
+    peak_bytes: dict[str, int | None]
+    syncs: dict[str, int]
+    skipped: dict[str, str]
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """The median time of one call."""
+        return {name: median(times) for name, times in self.turns.items()}
+
+    @property
+    def spread(self) -> dict[str, list[float]]:
+        """The lower and the upper quartile of that time."""
+        return {name: np.quantile(times, [0.25, 0.75]).tolist() for name, times in self.turns.items()}
+
+    @property
+    def rounds(self) -> int:
+        return len(self.turns["fused"])
+
+    def to_dict(self) -> dict[str, Any]:
+        case = self.case
+        return {
+            "name": str(case),
+            "job": case.job,
+            "shape": list(case.shape),
+            "dtype": DTYPE_NAMES[case.dtype],
+            "loss": case.loss if case.job in ("loss", "head") else None,
+            "class_dim": case.class_dim,
+            "width": case.width,
+            "backend": self.backend,
+            "error": self.error,
+            "rounds": self.rounds,
+            "seconds": self.seconds,
+            "spread": self.spread,
+            "peak_bytes": self.peak_bytes,
+            "syncs": self.syncs,
+            "skipped": self.skipped,
+        }
+
+
+def duration(seconds: float) -> str:
+    for scale, unit in (1e6, "µs"), (1e3, "ms"):
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:.2f} s"
+
+
+def multiple(ratio: float) -> str:
+    return f"{ratio:.2f}×" if ratio < 2 else f"{ratio:.1f}×"
+
+
+def megabytes(size: int | None) -> str:
+    """A count of pages says little below a megabyte."""
+    return "–" if size is None else "< 1 MB" if size < 1e6 else f"{size / 1e6:,.0f} MB"
