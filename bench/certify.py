@@ -24,7 +24,6 @@ from socrates_fast.score_table import ROW_SCORES, SCORES
 from socrates_fast.selection.certify import class_cuts, search_for
 from socrates_fast.selection.fits import Target
 from socrates_fast.selection.heldout import HeldOut
-from socrates_fast.selection.outcomes import Outcomes
 from socrates_fast.selection.tuning import tune
 
 DELTA = 0.05

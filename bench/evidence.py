@@ -204,7 +204,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--noise", nargs="+", type=float, default=[0.0, 0.2, 0.4])
     parser.add_argument("--seeds", type=int, default=3, help="how many")
-    parser.add_argument("--model", default="wide-cnn")
+    parser.add_argument("--model", default="deep-cnn")
     parser.add_argument("--epochs", type=int, default=25)
     parser.add_argument("--train-rows", type=int, default=8_000)
     parser.add_argument("--tune-rows", type=int, default=2_000)

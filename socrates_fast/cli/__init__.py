@@ -6,7 +6,18 @@ from importlib import import_module
 
 import typer
 
-COMMANDS = ("train", "verify", "bench", "evaluate", "threshold", "apply", "predict", "export", "compare", "suspects")
+COMMANDS = (
+    "train",
+    "verify",
+    "bench",
+    "evaluate",
+    "threshold",
+    "apply",
+    "predict",
+    "export",
+    "compare",
+    "suspects",
+)
 
 app = typer.Typer(
     help='Train, evaluate and ship classifiers that know when to say "I don\'t know".',

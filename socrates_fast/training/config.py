@@ -68,7 +68,7 @@ class Config:
     shear: float = _setting(0.0, "Data", "Largest random shear in degrees.", 0, 60)
 
     model: str = _setting(
-        "small-cnn", "Method", "small-cnn, wide-cnn, vgg16, a torchvision name or timm:NAME."
+        "small-cnn", "Method", "small-cnn, deep-cnn, vgg16, a torchvision name or timm:NAME."
     )
     pretrained: bool = _setting(False, "Method", "Start from the model's published weights.")
     loss: Loss = _setting("socrates", "Method", "The training method.")

@@ -112,10 +112,11 @@ def _with_head(
     return model
 
 
-def _small_cnn(channels: int, outputs: int, first: int = 16) -> Classifier:
+def _cnn(widths: Sequence[int], channels: int, outputs: int) -> Classifier:
     layers: list[nn.Module] = []
     previous = channels
-    for width, pool in [(first, True), (2 * first, True), (4 * first, False), (4 * first, False)]:
+    for number, width in enumerate(widths):
+        pool = number < len(widths) - 2
         layers.append(nn.Conv2d(previous, width, 3, padding=1, bias=False))
         # Pooling first leaves the other two a quarter of the work.
         layers += [nn.MaxPool2d(2, ceil_mode=True)] * pool + [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
@@ -148,7 +149,7 @@ def _vgg16(channels: int, outputs: int) -> Classifier:
 
 
 _OWN: dict[str, Callable[[int, int], Classifier]] = {
-    "small-cnn": _small_cnn,
-    "wide-cnn": partial(_small_cnn, first=32),
+    "small-cnn": partial(_cnn, (16, 32, 64, 64)),
+    "deep-cnn": partial(_cnn, (16, 32, 64, 128, 128)),
     "vgg16": _vgg16,
 }

@@ -145,7 +145,7 @@ def _tidied(given: dict[str, Any]) -> dict[str, Any]:
         given["data"] = name if named else full(typed)
     if "model" in given:
         # `VGG-16` must be the papers' network, as `vgg16` is, and not torchvision's.
-        own = {_letters(name): name for name in ("small-cnn", "wide-cnn", "vgg16", "resnet34")}
+        own = {_letters(name): name for name in ("small-cnn", "deep-cnn", "vgg16", "resnet34")}
         given["model"] = own.get(_letters(given["model"]), given["model"])
     for setting in ("data_dir", "weights"):
         if given.get(setting):

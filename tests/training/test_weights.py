@@ -112,7 +112,7 @@ def test_weights_that_do_not_fit_are_refused_before_a_folder_is_made(train, tmp_
     (tmp_path / "cut.safetensors").write_bytes(pickle.dumps(1))
     for settings, message in [
         (
-            {"weights": SAMPLE, "model": "wide-cnn"},
+            {"weights": SAMPLE, "model": "deep-cnn"},
             r"does not fit this --model: 0\.weight is \(16, 3, 3, 3\) there",
         ),
         ({"weights": tmp_path / "deeper.pt"}, r"99\.weight is \(1,\) there, and missing here"),

@@ -69,13 +69,13 @@ class alignas(64) Bins {
     int32_t slots[TILE];
     float confidence[TILE];
     const int rows = groups * LANES;
-    auto for_each_group = [&](auto visit) __attribute__((always_inline)) {
+    auto for_each_scan = [&](auto visit) INLINED {
       for (int group = 0; group < groups; group++) visit(each[group], scans[group], counted[group], group * LANES);
     };
     for (int group = 0; group < groups; group++) each[group] = scores_of(scans[group], scale);
 
     if (tally.bins) {
-      for_each_group([&](const Scores& x, const Scan&, Ints counts, int row) {
+      for_each_scan([&](const Scores& x, const Scan&, Ints counts, int row) {
         write(slots + row, cell_of(0, x.confidence, x.correct, counts)), write(confidence + row, x.confidence);
       });
       add_cells(slots, confidence, rows);
@@ -83,20 +83,20 @@ class alignas(64) Bins {
     if (tally.full || tally.resolution)
       for (int group = 0; group < groups; group++) each[group].add_logarithm();
     if (tally.full)
-      for_each_group([&](const Scores& x, const Scan& s, Ints counts, int) {
+      for_each_scan([&](const Scores& x, const Scan& s, Ints counts, int) {
         totals[0].add(counts ? x.nll(s) : ZERO), totals[1].add(counts ? x.brier(s) : ZERO);
       });
     if (tally.full && idk) {
-      for_each_group([&](const Scores& x, const Scan& s, Ints counts, int row) {
+      for_each_scan([&](const Scores& x, const Scan& s, Ints counts, int row) {
         auto [p_peak, p_u] = x.with_idk(s);
         write(slots + row, cell_of(1, p_peak, x.correct & (s.top >= s.idk_logit), counts)), write(confidence + row, p_peak);
         totals[2].add(counts ? p_u : ZERO);
       });
       add_cells(slots, confidence, rows);
     }
-    auto rank = [&](int score, auto key) __attribute__((always_inline)) {
-      for_each_group([&](const Scores& x, const Scan& s, Ints, int row) { write(confidence + row, key(x, s)); });
-      for_each_group([&](const Scores& x, const Scan&, Ints counts, int row) {
+    auto rank = [&](int score, auto key) INLINED {
+      for_each_scan([&](const Scores& x, const Scan& s, Ints, int row) { write(confidence + row, key(x, s)); });
+      for_each_scan([&](const Scores& x, const Scan&, Ints counts, int row) {
         write(slots + row, ranking_slot(score, load(confidence + row), x.correct, counts));
       });
       add_ranks(slots, rows);

@@ -1,5 +1,7 @@
 // Loads and stores of the three dtypes as float vectors. Stores round to nearest, ties to even.
 #pragma once
+#include <type_traits>
+
 #include "simd.h"
 
 enum class Float16 : uint16_t {};
@@ -72,6 +74,33 @@ INLINE void store(Float16* to, Floats x) {
 }
 #endif
 
+// A 32-bit word holds one float32 column, or two of half precision.
+template <class T>
+INLINE void unpack(Floats words, Floats* columns) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    Float16 halves[2][LANES];
+    narrow(halves[0], Bits(words) & 0xffff), narrow(halves[1], Bits(words) >> 16);
+    columns[0] = load(halves[0]), columns[1] = load(halves[1]);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    columns[0] = Floats(Bits(words) << 16), columns[1] = Floats(Bits(words) & 0xffff0000);
+  } else {
+    columns[0] = words;
+  }
+}
+
+template <class T>
+INLINE Floats pack(const Floats* columns) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    Float16 halves[2][LANES];
+    store(halves[0], columns[0]), store(halves[1], columns[1]);
+    return Floats(widen(halves[0]) | widen(halves[1]) << 16);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return Floats(round_upper_half(columns[0]) >> 16 | (round_upper_half(columns[1]) & 0xffff0000));
+  } else {
+    return columns[0];
+  }
+}
+
 // 2 * LANES elements, for work that does not mind their order. Bfloat16 comes as the even and the odd ones,
 // which takes no shuffle.
 struct Pair {
@@ -80,40 +109,42 @@ struct Pair {
 
 template <class T>
 INLINE Pair load_pair(const T* from) {
-  return {load(from), load(from + LANES)};
-}
-template <class T>
-INLINE void store_pair(T* to, Pair x) {
-  store(to, x.first), store(to + LANES, x.second);
-}
-INLINE Pair load_pair(const BFloat16* from) {
-  Bits both = read<Bits>(from);
-  return {Floats(both << 16), Floats(both & 0xffff0000)};
-}
-INLINE void store_pair(BFloat16* to, Pair x) {
-  write(to, round_upper_half(x.first) >> 16 | (round_upper_half(x.second) & 0xffff0000));
+  if constexpr (!std::is_same_v<T, BFloat16>) return {load(from), load(from + LANES)};
+  Floats both[2];
+  unpack<BFloat16>(read<Floats>(from), both);
+  return {both[0], both[1]};
 }
 
-// Runs of four lanes, `step` elements apart in memory. Loads and stores place them with no shuffle.
-INLINE Floats load_fours(const float* from, [[maybe_unused]] int64_t step) {
+template <class T>
+INLINE void store_pair(T* to, Pair x) {
+  const Floats both[2] = {x.first, x.second};
+  if constexpr (std::is_same_v<T, BFloat16>) write(to, pack<T>(both));
+  else store(to, x.first), store(to + LANES, x.second);
+}
+
+// Runs of four words, `step` elements apart in memory. Loads and stores place them with no shuffle.
+template <class T>
+INLINE Floats load_fours(const T* from, [[maybe_unused]] int64_t step) {
 #if defined(__AVX512F__)
-  __m512 x = _mm512_insertf32x4(_mm512_castps128_ps512(_mm_loadu_ps(from)), _mm_loadu_ps(from + step), 1);
-  return _mm512_insertf32x4(_mm512_insertf32x4(x, _mm_loadu_ps(from + 2 * step), 2), _mm_loadu_ps(from + 3 * step), 3);
+  __m512 x = _mm512_insertf32x4(_mm512_castps128_ps512(read<Four>(from)), read<Four>(from + step), 1);
+  return _mm512_insertf32x4(_mm512_insertf32x4(x, read<Four>(from + 2 * step), 2), read<Four>(from + 3 * step), 3);
 #elif defined(__AVX2__)
-  return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(from)), _mm_loadu_ps(from + step), 1);
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(read<Four>(from)), read<Four>(from + step), 1);
 #else
-  return load(from);
+  return read<Four>(from);
 #endif
 }
 
-template <int RUN>
-INLINE void store_four(float* to, Floats x) {
+INLINE Four four_of(Floats x, [[maybe_unused]] int run) {
 #if defined(__AVX512F__)
-  _mm_storeu_ps(to, _mm512_extractf32x4_ps(x, RUN));
+  return run == 0   ? _mm512_castps512_ps128(x)
+         : run == 1 ? _mm512_extractf32x4_ps(x, 1)
+         : run == 2 ? _mm512_extractf32x4_ps(x, 2)
+                    : _mm512_extractf32x4_ps(x, 3);
 #elif defined(__AVX2__)
-  _mm_storeu_ps(to, _mm256_extractf128_ps(x, RUN));
+  return run == 0 ? _mm256_castps256_ps128(x) : _mm256_extractf128_ps(x, 1);
 #else
-  store(to, x);
+  return x;
 #endif
 }
 

@@ -6,107 +6,103 @@
 
 // `saved` has a plane of one word a row for each field of RowGradient that the spec needs, then the factor of
 // the reduction.
-template <class Gradient, class Visit>
-INLINE int for_each_plane(Gradient& g, const LossSpec& spec, Visit visit) {
+template <class Visit>
+INLINE int for_each_plane(const LossSpec& spec, Visit visit) {
+  using G = RowGradient;
   int plane = 0;
-  visit(plane++, g.peak), visit(plane++, g.scale), visit(plane++, g.at_label), visit(plane++, g.at_idk), visit(plane++, g.label);
-  if (spec.rule->needs_rival) visit(plane++, g.at_rival), visit(plane++, g.rival);
-  if (spec.soft()) visit(plane++, g.floor);
-  if (spec.mixed) visit(plane++, g.at_other), visit(plane++, g.other);
+  visit(plane++, &G::peak), visit(plane++, &G::scale), visit(plane++, &G::at_label), visit(plane++, &G::at_idk);
+  visit(plane++, &G::label);
+  if (spec.rule->needs_rival) visit(plane++, &G::at_rival), visit(plane++, &G::rival);
+  if (spec.soft()) visit(plane++, &G::floor);
+  if (spec.mixed) visit(plane++, &G::at_other), visit(plane++, &G::other);
   return plane;
 }
 
 inline int count_planes(const LossSpec& spec) {
-  RowGradient g;
-  return for_each_plane(g, spec, [](int, auto&) {});
+  return for_each_plane(spec, [](int, auto) {});
 }
 
-INLINE void save_group(float* saved, int64_t rows, int count, const RowGradient& g, const LossSpec& spec) {
-  for_each_plane(g, spec, [&](int plane, auto values) __attribute__((always_inline)) {
-    store_some(saved + plane * rows, Floats(values), count);
+inline void save_tile(float* saved, int64_t rows, int count, const RowGradient* g, const LossSpec& spec) {
+  for_each_plane(spec, [&](int plane, auto field) INLINED {
+    for_each_group(count, [&](int group, int some) INLINED {
+      store_some(saved + plane * rows + group * LANES, Floats(g[group].*field), some);
+    });
   });
 }
 
-INLINE RowGradient restore_group(const float* saved, int64_t rows, int count, Floats factor, const LossSpec& spec) {
-  RowGradient g;
-  g.floor = g.at_rival = g.at_other = ZERO, g.rival = g.other = Ints{};
-  for_each_plane(g, spec, [&](int plane, auto& values) __attribute__((always_inline)) {
-    values = std::decay_t<decltype(values)>(load_some(saved + plane * rows, count));
+inline void restore_tile(const float* saved, int64_t rows, int count, const Floats* factors, const LossSpec& spec, RowGradient* g) {
+  for (int group = 0; group * LANES < count; group++) g[group].floor = ZERO;
+  for_each_plane(spec, [&](int plane, auto field) INLINED {
+    for_each_group(count, [&](int group, int some) INLINED {
+      const Floats values = load_some(saved + plane * rows + group * LANES, some);
+      if constexpr (std::is_same_v<decltype(field), Ints RowGradient::*>) g[group].*field = Ints(values);
+      else g[group].*field = field == &RowGradient::peak ? values : plain_nans(factors[group] * values);
+    });
   });
-  auto scale = [&](Floats& values) __attribute__((always_inline)) { values = plain_nans(factor * values); };
-  scale(g.scale), scale(g.at_label), scale(g.at_idk);
-  if (spec.rule->needs_rival) scale(g.at_rival);
-  if (spec.soft()) scale(g.floor), scale(g.at_other);
-  return g;
 }
 
-// Call put(columns, values) for the special columns. Where two coincide, the later is the right one.
+// Call put(columns, values) with the fields of each special column. Where two coincide, the later is the right one.
 template <class Put>
-INLINE void for_each_special(const RowGradient& g, const LossSpec& spec, Put put) {
-  if (spec.rule->needs_rival) put(g.rival, g.at_rival);
-  if (spec.mixed) put(g.other, g.at_other);
-  put(g.label, g.at_label);
-}
-
-INLINE void put_specials(const Tile& tile, int group, int64_t columns, const RowGradient& g, const LossSpec& spec) {
-  for_each_special(g, spec, [&](const Ints& column, const Floats& values) __attribute__((always_inline)) {
-    for (int lane = 0; lane < LANES; lane++) tile.at(group, column[lane], lane) = values[lane];
-  });
-  if (spec.idk) tile[group][columns - 1] = g.at_idk;
+INLINE void for_each_special(const LossSpec& spec, Put put) {
+  using G = RowGradient;
+  if (spec.rule->needs_rival) put(&G::rival, &G::at_rival);
+  if (spec.mixed) put(&G::other, &G::at_other);
+  put(&G::label, &G::at_label);
 }
 
 template <class T>
-INLINE void put_specials(T* rows, int64_t row_stride, int count, int64_t columns, const RowGradient& g, const LossSpec& spec,
-                         bool with_idk) {
+INLINE void put_specials(T* rows, int64_t row_stride, int count, int64_t columns, const RowGradient& g, const LossSpec& spec) {
   T rounded[LANES];
-  int32_t column[LANES];
-  auto for_each_row = [&](auto put) __attribute__((always_inline)) {
-    if (count < LANES) for (int lane = 0; lane < count; lane++) put(lane);
-    else for (int lane = 0; lane < LANES; lane++) put(lane);
-  };
-  for_each_special(g, spec, [&](const Ints& wanted, const Floats& values) __attribute__((always_inline)) {
-    store(rounded, values), write(column, wanted);
-    for_each_row([&](int lane) {
+  for_each_special(spec, [&](auto wanted, auto values) INLINED {
+    const int32_t* column = lanes_of(g.*wanted);
+    store(rounded, g.*values);
+    for (int lane = 0; lane < count; lane++)
       if (uint32_t(column[lane]) < columns) rows[lane * row_stride + column[lane]] = rounded[lane];
-    });
   });
-  if (!with_idk) return;
   store(rounded, g.at_idk);
-  for_each_row([&](int lane) { rows[lane * row_stride + columns - 1] = rounded[lane]; });
+  for (int lane = 0; spec.idk && lane < count; lane++) rows[lane * row_stride + columns - 1] = rounded[lane];
 }
 
 // An ignored row may hold NaN, which must not meet its scale of 0.
 INLINE Floats from_logits(Floats z, Floats peak, Floats scale, Floats floor) { return scale * exp<false>(z - peak) - floor; }
+// Of numbers up to 1 and NaN, only NaN has the highest bit of the exponent.
 INLINE Floats from_kept(Floats e, Floats at_top, Floats at_second, Floats floor) {
-  return e >= 0.0f ? e * at_second - floor : at_top - floor;
+  return Ints(Bits(e) + Bits(e)) < 0 ? at_top - floor : e * at_second - floor;
+}
+
+template <bool KEPT, class Width>
+NOT_INLINE void sweep_lanes(const Tile& tile, int groups, Width classes, bool idk, const RowGradient* gradients) {
+  for (int group = 0; group < groups; group++) {
+    const RowGradient& g = gradients[group];
+    const Floats first = KEPT ? g.at_top : g.peak, second = KEPT ? g.at_second : g.scale, floor = g.floor;
+    Floats* z = tile[group];
+    for_each_column(classes, [&](int j) INLINED { z[j] = (KEPT ? from_kept : from_logits)(z[j], first, second, floor); });
+    if (idk) z[classes] = g.at_idk;
+  }
+}
+
+// Turn a tile of logits, or of what their scan kept, into their gradient, and store it.
+template <bool KEPT, class T>
+void write_tile(const Tile& tile, const Matrix<T>& out, int64_t first, int count, const RowGradient* g, const LossSpec& spec) {
+  const int groups = count_groups(count);
+  with_width(out.columns - spec.idk, [&](auto classes) { sweep_lanes<KEPT>(tile, groups, classes, spec.idk, g); });
+  for_each_special(spec, [&](auto column, auto values) INLINED {
+    for (int group = 0; group < groups; group++) tile.scatter(group, g[group].*column, g[group].*values);
+  });
+  tile.store_rows(out, first, count);
 }
 
 // Finish a tile's gradient from what its scan kept.
-inline void write_kept(const Tile& tile, const Matrix<float>& out, int64_t first, int count, const float* limit,
-                       const RowResults* results, const LossSpec& spec) {
+inline void write_kept(const Tile& tile, const Matrix<float>& out, int64_t first, int count, const RowGradient* gradients,
+                       const LossSpec& spec) {
+  if (by_lane(out)) return write_tile<true>(tile, out, first, count, gradients, spec);
   const int64_t columns = out.columns, classes = columns - spec.idk;
-  for (int group = 0; group * LANES < count; group++) {
-    const RowResults& r = results[group];
-    const Floats floor = spec.soft() ? r.gradient.floor : ZERO, at_top = r.at_top, at_second = r.at_second;
-    Floats* e = by_lane(out) ? tile[group] : nullptr;
-    if (out.planar) {
-#pragma GCC unroll 2
-      for (int64_t j = 0; j < classes; j++) e[j] = from_kept(e[j], at_top, at_second, floor);
-      put_specials(tile, group, columns, r.gradient, spec);
-      continue;
-    }
+  for_each_group(count, [&](int group, int some) {
+    const RowGradient& g = gradients[group];
     float* rows = out.row(first + group * LANES);
-    const int some = std::min(LANES, count - group * LANES);
-    if (by_lane(out)) {
-      store_columns(rows, columns, some, limit, [&, at_idk = r.gradient.at_idk](int64_t j) __attribute__((always_inline)) {
-        return j < classes ? from_kept(e[j], at_top, at_second, floor) : at_idk;
-      });
-      put_specials(rows, columns, some, columns, r.gradient, spec, false);
-      continue;
-    }
     for (int lane = 0; lane < some; lane++) {
-      auto finish = [top = splat(at_top[lane]), second = splat(at_second[lane]), less = splat(floor[lane])](Floats e) {
-        return from_kept(e, top, second, less);
+      auto finish = [top = splat(g.at_top[lane]), second = splat(g.at_second[lane]), floor = splat(g.floor[lane])](Floats e) {
+        return from_kept(e, top, second, floor);
       };
       float* row = rows + lane * columns;
       const Floats last = load(row + classes - LANES);
@@ -114,9 +110,23 @@ inline void write_kept(const Tile& tile, const Matrix<float>& out, int64_t first
       for (int64_t j = 0; j + LANES <= classes; j += LANES) store(row + j, finish(load(row + j)));
       store(row + classes - LANES, finish(last));
     }
-    put_specials(rows, columns, some, columns, r.gradient, spec, spec.idk);
+    put_specials(rows, columns, some, columns, g, spec);
+  });
+}
+
+// The gradient of a group of rows, a vector at a time along each.
+template <class T>
+INLINE void write_rows(RowReader<T>& reader, const T* from, int64_t row_stride, const Matrix<T>& out, T* to, int count,
+                       const RowGradient& g, const LossSpec& spec) {
+  const int64_t columns = out.columns;
+  for (int lane = 0; lane < count; lane++) {
+    T* row = to + lane * out.row_stride;
+    const Floats peak = splat(g.peak[lane]), scale = splat(g.scale[lane]), floor = splat(g.floor[lane]);
+    if (scale[0] == 0 && floor[0] == 0) std::fill_n(row, columns, T{});
+    else sweep_row(reader, reader.contiguous(from + lane * row_stride), columns, row, row + columns,
+                   [&](Floats z) { return from_logits(z, peak, scale, floor); });
   }
-  if (out.planar) tile.store_planes(out, first, count);
+  put_specials(to, out.row_stride, count, columns, g, spec);
 }
 
 struct Upstream {
@@ -130,50 +140,28 @@ void loss_backward(const Matrix<const T>& logits, const float* saved, Upstream u
                    const Matrix<T>& out, int threads) {
   const int64_t rows = logits.rows, columns = logits.columns;
   const float reduction = saved[count_planes(spec) * rows];
+  // The sweep sums nothing, so turning rows on their side pays only where they are a few vectors long.
+  const bool on_their_side = logits.planar || (columns <= 4 * LANES && out.packed());
   if (out.data != logits.data) prefer_huge_pages(out.data, rows * columns * sizeof(T));
 
-  auto restore = [&](int64_t first, int count) __attribute__((always_inline)) {
-    Floats factor = splat(*upstream.values);
-    for (int lane = 0; upstream.stride && lane < count; lane++) factor[lane] = upstream.values[(first + lane) * upstream.stride];
-    return restore_group(saved + first, rows, count, factor * reduction, spec);
-  };
-  auto along_planes = [&](int64_t begin, int64_t end) {
-    RowReader<T> reader(logits);
-    Tile tile(columns, tile_rows(logits));
-    logits.for_each_tile(begin, end, tile_rows(logits), [&](int64_t first, int count) {
-      tile.load_rows(logits, reader, first, count);
-      for (int group = 0; group * LANES < count; group++) {
-        const RowGradient g = restore(first + group * LANES, std::min(LANES, count - group * LANES));
-        Floats* z = tile[group];
-        for (int64_t j = 0; j < columns - spec.idk; j++) z[j] = from_logits(z[j], g.peak, g.scale, g.floor);
-        put_specials(tile, group, columns, g, spec);
-      }
-      tile.store_planes(out, first, count);
-    });
-  };
-  auto along_rows = [&](int64_t begin, int64_t end) {
-    RowReader<T> reader(logits);
-    const PackedRows packed(columns, logits.packed() && out.packed());
-    logits.for_each_tile(begin, end, LANES, [&](int64_t first, int count) __attribute__((always_inline)) {
-      const RowGradient g = restore(first, count);
-      const T* from = logits.row(first);
-      T* to = out.row(first);
-      if (packed.takes(count) && spec.soft())
-        packed.sweep(from, to, [&](Floats z, Ints row) { return from_logits(z, pick(g.peak, row), pick(g.scale, row), pick(g.floor, row)); });
-      else if (packed.takes(count))
-        packed.sweep(from, to, [&](Floats z, Ints row) { return from_logits(z, pick(g.peak, row), pick(g.scale, row), ZERO); });
-      else
-        for (int lane = 0; lane < count; lane++) {
-          T* row = to + lane * out.row_stride;
-          const Floats peak = splat(g.peak[lane]), scale = splat(g.scale[lane]), floor = splat(g.floor[lane]);
-          if (scale[0] == 0 && floor[0] == 0) std::fill_n(row, columns, T{});
-          else sweep_row(reader, reader.contiguous(from + lane * logits.row_stride), columns, row, row + columns,
-                         [&](Floats z) { return from_logits(z, peak, scale, floor); });
-        }
-      put_specials(to, out.row_stride, count, columns, g, spec, spec.idk);
-    });
-  };
   for_each_share(rows, count_shares(rows, columns, threads), threads, [&](int, int64_t begin, int64_t end) {
-    logits.planar ? along_planes(begin, end) : along_rows(begin, end);
+    RowReader<T> reader(logits);
+    Tile tile(columns, on_their_side ? tile_rows(logits) : 0);
+    RowGradient gradients[MOST_GROUPS];
+    Floats factors[MOST_GROUPS];
+    std::fill_n(factors, MOST_GROUPS, splat(*upstream.values * reduction));
+    logits.for_each_tile(begin, end, tile_rows(logits), [&](int64_t first, int count) {
+      for (int row = 0; upstream.stride && row < count; row++)
+        lanes_of(factors[row / LANES])[row % LANES] = upstream.values[(first + row) * upstream.stride] * reduction;
+      restore_tile(saved + first, rows, count, factors, spec, gradients);
+      if (on_their_side) {
+        tile.load_rows(logits, reader, first, count);
+        return write_tile<false>(tile, out, first, count, gradients, spec);
+      }
+      for_each_group(count, [&](int group, int some) {
+        const int64_t row = first + group * LANES;
+        write_rows(reader, logits.row(row), logits.row_stride, out, out.row(row), some, gradients[group], spec);
+      });
+    });
   });
 }

@@ -16,6 +16,23 @@ struct LossSums {
   bool out_of_range = false;
 };
 
+// Give each group its labels, and a weight of 1 where a row counts. Returns whether all of those are in range.
+NOT_INLINE inline bool read_labels(const int64_t* labels, int count, int64_t classes, int64_t ignore_index, Scan* scans, RowInputs* inputs) {
+  Ints out_of_range{};
+  for_each_group(count, [&](int group, int some) INLINED {
+    const Labels read = load_labels(labels + group * LANES, some, classes, ignore_index);
+    out_of_range |= read.out_of_range;
+    scans[group].label = read.label, inputs[group].weight = without(read.label >> 31, splat(1.0f));
+  });
+  return !any(out_of_range);
+}
+
+INLINE void store_lanes(float* to, const Floats* from, int count) {
+  for_each_group(count, [&](int group, int some) INLINED {
+    prefetch_ahead(to, group * LANES), store_some(to + group * LANES, from[group], some);
+  });
+}
+
 // Give a group its weights and shares. `label` is -1 where a row does not count.
 INLINE void read_shares(const Batch& batch, const LossSpec& spec, int64_t classes, int64_t first, int count, Ints label,
                         RowInputs& in) {
@@ -58,8 +75,10 @@ INLINE double reduction_factor(const LossSpec& spec, double weight) {
 // A gradient that is written at once must know the mean's denominator beforehand.
 inline double total_weight(const Batch& batch, const LossSpec& spec, int64_t rows, int64_t classes, int threads) {
   const int shares = count_shares(rows / 16, 0, threads);
+  const int64_t ignored = spec.ignore_index;
   std::vector<double> totals(shares);
   for_each_share(rows, shares, threads, [&](int share, int64_t begin, int64_t end) {
+    if (!batch.weight) return void(totals[share] = double(end - begin - std::count(batch.labels + begin, batch.labels + end, ignored)));
     LaneSums sum;
     for (int64_t first = begin; first < end; first += LANES) {
       const int count = int(std::min<int64_t>(LANES, end - first));
@@ -94,23 +113,21 @@ LossSums loss_rows(const Matrix<const T>& logits, const Batch& batch, const Loss
     Scanner<T> scanner(logits, scan_spec);
     Scan* scans = scanner.scans;
     RowInputs inputs[MOST_GROUPS];
-    RowResults results[MOST_GROUPS];
-    Ints swapped[MOST_GROUPS], out_of_range{};
-    float t[MOST_GROUPS * LANES] = {};
-    TileWork work{spec, classes, factor, scans, inputs, results, batch.targets.data};
+    RowGradient gradients[MOST_GROUPS];
+    Floats t[MOST_GROUPS] = {}, losses[MOST_GROUPS];
+    Ints swapped[MOST_GROUPS];
+    TileWork work{spec, classes, factor, scans, inputs, t, losses, gradients, batch.targets.data};
     LaneSums loss, weight;
+    bool sound = true;
 
     logits.for_each_tile(begin, end, tile_rows(logits), [&](int64_t first, int count) {
       const int groups = count_groups(count);
-      if (!read_targets(batch, spec.ignore_index, first, count, t)) out_of_range = splat_int(-1);
+      sound &= read_targets(batch, spec.ignore_index, first, count, lanes_of(*t));
       scanner.fetch(first, count);
-      for (int group = 0; group < groups; group++) {
-        const int64_t row = first + group * LANES;
+      sound &= read_labels(batch.labels + first, count, classes, spec.ignore_index, scans, inputs);
+      for (int group = 0; (batch.weight || spec.soft()) && group < groups; group++) {
         const int some = std::min(LANES, count - group * LANES);
-        const Labels labels = load_labels(batch.labels + row, some, classes, spec.ignore_index);
-        out_of_range |= labels.out_of_range;
-        scans[group].label = labels.label, inputs[group].t = load(t + group * LANES);
-        read_shares(batch, spec, classes, row, some, labels.label, inputs[group]);
+        read_shares(batch, spec, classes, first + group * LANES, some, scans[group].label, inputs[group]);
         if (spec.mixed) swapped[group] = order_peaks(scanner, group, scans[group], inputs[group]);
       }
       scanner.scan(out.gradient ? gradient.row(first) : nullptr);
@@ -118,15 +135,11 @@ LossSums loss_rows(const Matrix<const T>& logits, const Batch& batch, const Loss
       work.next_index = batch.index && batch.span == 1 && whole_tile_follows ? batch.index + first + count : nullptr;
       apply(work, groups);
 
-      for (int group = 0; group < groups; group++) {
-        const int64_t row = first + group * LANES;
-        const int some = std::min(LANES, count - group * LANES);
-        loss.add(results[group].loss), weight.add(inputs[group].weight);
-        if (moved) prefetch_ahead(moved, row), store_some(moved + row, results[group].moved, some);
-        if (spec.reduction == NONE) store_some(out.loss + row, results[group].loss, some);
-        if (out.saved) save_group(out.saved + row, rows, some, results[group].gradient, spec);
-      }
-      if (out.gradient) write_kept(scanner.tile, gradient, first, count, out.gradient + end * columns, results, spec);
+      for (int group = 0; group < groups; group++) loss.add(losses[group]), weight.add(inputs[group].weight);
+      if (moved) store_lanes(moved + first, t, count);
+      if (spec.reduction == NONE) store_lanes(out.loss + first, losses, count);
+      if (out.saved) save_tile(out.saved + first, rows, count, gradients, spec);
+      if (out.gradient) write_kept(scanner.tile, gradient, first, count, gradients, spec);
       if (!tally.words) return;
       Ints counted[MOST_GROUPS];
       for (int group = 0; group < groups; group++) {
@@ -137,7 +150,7 @@ LossSums loss_rows(const Matrix<const T>& logits, const Batch& batch, const Loss
       }
       bins[share].add(scans, counted, groups, 1.0f);
     });
-    sums[share] = {loss.total(), weight.total(), any(out_of_range)};
+    sums[share] = {loss.total(), weight.total(), !sound};
   });
 
   LossSums total;

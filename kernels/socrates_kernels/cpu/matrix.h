@@ -117,10 +117,10 @@ INLINE Labels load_labels(const int64_t* from, int count, int64_t classes, std::
   }
   const Floats a = read<Floats>(from), b = read<Floats>(from + LANES / 2);
   const Ints low = halves<0>(a, b, Lanes{}), high = halves<1>(a, b, Lanes{});
-  const Ints in_range = (high == 0) & (low >= 0) & (low < int32_t(classes));
-  Ints wanted = LANE_NUMBERS < count;
-  if (ignore_index) wanted &= ~((low == int32_t(*ignore_index)) & (high == int32_t(*ignore_index >> 32)));
-  return {low | ~(wanted & in_range), wanted & ~in_range};
+  const Ints outside = ((high | low >> 31) != 0) | (low > int32_t(classes - 1));
+  Ints unwanted = LANE_NUMBERS >= count;
+  if (ignore_index) unwanted |= ((low ^ int32_t(*ignore_index)) | (high ^ int32_t(*ignore_index >> 32))) == 0;
+  return {Ints(with_all_bits(unwanted | outside, Floats(low))), Ints(without(unwanted, Floats(outside)))};
 }
 
 // Faulting in a fresh output 4 KB at a time costs five times as much as filling it.

@@ -6,7 +6,7 @@
 
 // What a group of rows brings besides its scan. Of a mixed label, the scan's is the peak with the larger logit.
 struct RowInputs {
-  Floats t, weight;
+  Floats weight;
   Floats share, other_share, epsilon, other_logit;
   Ints other;  // -1 for none
 };
@@ -15,17 +15,11 @@ struct RowInputs {
 struct RowGradient {
   Floats peak, scale, at_label, at_idk;
   Ints label;
-  Floats at_rival;
-  Ints rival;
-  Floats floor, at_other;
-  Ints other;
-};
-
-struct RowResults {
-  Floats loss;   // weighted
-  Floats moved;  // NaN leaves t alone
   Floats at_top, at_second;  // scale * exp(z - peak) at those two logits
-  RowGradient gradient;
+  Floats floor, at_rival;
+  Ints rival;
+  Floats at_other;
+  Ints other;
 };
 
 struct TileWork {
@@ -34,7 +28,9 @@ struct TileWork {
   float factor;  // of the gradient
   const Scan* scans;
   const RowInputs* inputs;
-  RowResults* results;
+  Floats* t;       // read, then moved; NaN leaves a target alone
+  Floats* losses;  // weighted
+  RowGradient* gradients;
   const float* targets;
   const int64_t* next_index = nullptr;  // of a whole tile, if its targets are worth asking for
 
@@ -67,7 +63,7 @@ INLINE Floats mix(Terms& own, const Terms& other, const Probabilities& p, const 
 enum class Soft { HARD, SMOOTHED, MIXED };
 
 template <class R, Soft SOFT>
-void apply_rule(const TileWork& work, int groups) {
+void apply_rule(const TileWork work, int groups) {
   const Options options(work.spec);
   const float momentum = float(work.spec.momentum), step = float(1 - work.spec.momentum);
   const float even = 1.0f / float(work.classes), scaling = work.factor;
@@ -85,7 +81,7 @@ void apply_rule(const TileWork& work, int groups) {
     const Probabilities p = probabilities(s, m, s.label_logit);
     const Probabilities p_other = SOFT == Soft::MIXED ? probabilities(s, m, in.other_logit) : p;
 
-    Target target{in.t, 1.0f - in.t};
+    Target target{work.t[group], 1.0f - work.t[group]};
     if constexpr (R::SOURCE != Source::NONE) {
       constexpr bool FROM_P = R::SOURCE == Source::P;
       Floats source = FROM_P ? p.p_y : p.q_y, not_source = FROM_P ? p.not_y : p.not_q_y;
@@ -113,17 +109,16 @@ void apply_rule(const TileWork& work, int groups) {
     const Ints finite_loss = abs(terms.loss) < INF;
     const Ints silent = (s.label < 0) | ((in.weight == 0.0f) & (terms.loss == terms.loss));
     const Floats factor = finite_loss ? in.weight * scaling : splat(NOT_A_NUMBER);
-    auto scaled = [&](Floats x) { return Floats(Ints(factor * x) & ~silent); };
-    RowResults& out = work.results[group];
-    RowGradient& g = out.gradient;
-    out.loss = Floats(Ints(in.weight * terms.loss) & ~silent);
-    out.moved = ((s.label >= 0) & finite_loss) ? target.t : splat(NOT_A_NUMBER);
-    out.at_top = scaled(-terms.total * m.p_peak * m.e_top);
-    out.at_second = scaled(-terms.total * m.p_peak * m.e_top * m.e_second);
+    auto scaled = [&](Floats x) { return without(silent, factor * x); };
+    work.losses[group] = without(silent, in.weight * terms.loss);
+    work.t[group] = with_all_bits((s.label < 0) | ~finite_loss, target.t);
+    RowGradient& g = work.gradients[group];
+    g.at_top = scaled(-terms.total * m.p_peak * m.e_top);
+    g.at_second = scaled(-terms.total * m.p_peak * m.e_top * m.e_second);
     g.peak = silent ? splat(INF) : m.peak, g.scale = scaled(-terms.total * m.p_peak);
     g.label = s.label, g.at_label = scaled(terms.at_y), g.at_idk = scaled(terms.at_u);
     if constexpr (R::NEEDS_RIVAL) g.rival = s.rival, g.at_rival = scaled(terms.at_k);
-    if constexpr (SOFT != Soft::HARD) g.floor = scaled(in.epsilon * even);
+    g.floor = SOFT == Soft::HARD ? ZERO : scaled(in.epsilon * even);
     if constexpr (SOFT == Soft::MIXED) g.other = in.other, g.at_other = scaled(at_other);
   }
 }
@@ -131,7 +126,7 @@ void apply_rule(const TileWork& work, int groups) {
 struct Rule {
   const char* name;
   bool needs_rival;
-  void (*apply[3])(const TileWork&, int groups);  // by Soft
+  void (*apply[3])(TileWork, int groups);  // by Soft
 };
 
 template <class... R>

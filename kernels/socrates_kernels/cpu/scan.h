@@ -25,7 +25,7 @@ struct ScanSpec {
   float scale;  // 1 / temperature
   Rivals rivals;
   bool squares = false, mean_gap = false;
-  bool keep = false;  // each e, for a gradient that then needs no second exp; -1 marks a top that stands alone
+  bool keep = false;  // each e at a scale of 1, for a gradient with no second exp; NaN marks a top that stands alone
 };
 
 constexpr int BLOCK = 2048;  // columns: they stay in the first-level cache, and keep float32 sums short
@@ -50,50 +50,66 @@ struct TopTwo {
 
 // Capped at the second logit, the top adds exactly 1. Taking it off again cancels nothing, as the second adds
 // 1 too. So the sum of the others needs no column number, and never underflows.
-template <bool SQUARES>
+template <bool SQUARES, bool KEEP>
 struct Sums {
   Floats plain = ZERO, squares = ZERO;
 
   // Returns what ScanSpec::keep keeps.
   INLINE Floats add(Floats z, Floats second, float scale) {
-    Floats e = exp(min(ZERO, z - finite(second)), scale);
+    const Ints alone = z > second;
+    const Floats e = exp(KEEP ? without(alone, z - finite(second)) : min(ZERO, z - finite(second)), scale);
     plain += e;
     if constexpr (SQUARES) squares += e * e;
-    return z > second ? splat(-1.0f) : e;
+    return with_all_bits(alone, e);
   }
   INLINE void operator+=(const Sums& other) { plain += other.plain, squares += other.squares; }
 };
 
-// Scan a tile whose groups have their label and its logit.
-template <bool SQUARES, bool KEEP>
-void scan_lanes(const Tile& tile, int groups, int64_t columns, const ScanSpec& spec, Scan* scans) {
-  const int classes = int(spec.classes);
-  const float scale = spec.scale, share = 1.0f / classes;
+// The steps of a scan by lane. Each takes a tile whose groups have their label.
+template <class Width>
+NOT_INLINE void find_tops(const Tile& tile, int groups, Width classes, bool idk, Scan* scans) {
   for (int group = 0; group < groups; group++) {
     const Floats* z = tile[group];
     Scan& s = scans[group];
     TopTwo two;
-    for (int j = 0; j < classes; j++) two.add(z[j]);
-    s.top = two.top, s.second = two.second;
-    s.idk_logit = classes < columns ? z[classes] : splat(-INF);
-    if (spec.mean_gap) s.mean_gap = sum_columns<Floats>(classes, [&](Floats& sum, int j) { sum += (two.top - z[j]) * share; });
+    for_each_column(classes, [&](int j) INLINED { two.add(z[j]); });
+    s.top = two.top, s.second = two.second, s.rival = splat_int(-1);
+    s.idk_logit = idk ? z[classes] : splat(-INF);
+    tile.gather(group, s.label, s.label_logit);
+  }
+}
 
+inline void find_rivals(const Tile& tile, int groups, int classes, Rivals rivals, Scan* scans) {
+  for (int group = 0; group < groups; group++) {
+    Scan& s = scans[group];
+    if (rivals == Rivals::ON_TIE && !any(s.top == s.second)) continue;
+    const Floats* z = tile[group];
+    const Ints label = s.label;
+    const Floats rival_logit = ((label >= 0) & (s.label_logit == s.top)) ? s.second : s.top;
     Ints rival = splat_int(-1), column = splat_int(classes);
-    if (spec.rivals == Rivals::ALWAYS || (spec.rivals == Rivals::ON_TIE && any(two.top == two.second))) {
-      const Ints label = s.label;
-      const Floats rival_logit = ((label >= 0) & (s.label_logit == two.top)) ? two.second : two.top;
-      for (int j = classes - 1; j >= 0; j--) {
-        column -= 1;
-        rival = ((z[j] == rival_logit) & (label != column)) ? column : rival;
-      }
+    for (int j = classes - 1; j >= 0; j--) {
+      column -= 1;
+      rival = ((z[j] == rival_logit) & (label != column)) ? column : rival;
     }
     s.rival = rival;
   }
+}
+
+inline void find_mean_gaps(const Tile& tile, int groups, int classes, Scan* scans) {
+  const float share = 1.0f / classes;
+  for (int group = 0; group < groups; group++) {
+    const Floats *z = tile[group], top = scans[group].top;
+    scans[group].mean_gap = sum_columns<Floats>(classes, [&](Floats& sum, int j) INLINED { sum += (top - z[j]) * share; });
+  }
+}
+
+template <bool SQUARES, bool KEEP, class Width>
+NOT_INLINE void sum_exponentials(const Tile& tile, int groups, Width classes, float scale, Scan* scans) {
   for (int group = 0; group < groups; group++) {
     Floats* z = tile[group];
     const Floats second = scans[group].second;
-    auto sums = sum_columns<Sums<SQUARES>>(classes, [&](Sums<SQUARES>& sum, int j) __attribute__((always_inline)) {
-      Floats kept = sum.add(z[j], second, scale);
+    const auto sums = sum_columns<Sums<SQUARES, KEEP>>(classes, [&](auto& sum, int j) INLINED {
+      const Floats kept = sum.add(z[j], second, KEEP ? 1 : scale);
       if constexpr (KEEP) z[j] = kept;
     });
     scans[group].rest = sums.plain - 1.0f, scans[group].squares = sums.squares - 1.0f;
@@ -123,15 +139,10 @@ class Scanner {
 
   // Each row's logit in its own column. For column -1, any value.
   INLINE void gather(int group, const Ints& columns, Floats& to) const {
-    const int32_t* column = reinterpret_cast<const int32_t*>(&columns);
-    float* out = reinterpret_cast<float*>(&to);
-    if (by_lane(logits)) {
-      for (int lane = 0; lane < LANES; lane++) out[lane] = tile.at(group, column[lane], lane);
-      return;
-    }
+    if (by_lane(logits)) return tile.gather(group, columns, to);
     for (int lane = 0; lane < LANES; lane++) {
-      const int64_t offset = (group * LANES + lane) * logits.row_stride + column[lane] * logits.column_stride;
-      out[lane] = column[lane] < 0 ? 0 : element(start + offset);
+      const int64_t offset = (group * LANES + lane) * logits.row_stride + columns[lane] * logits.column_stride;
+      to[lane] = columns[lane] < 0 ? 0 : element(start + offset);
     }
   }
 
@@ -146,8 +157,11 @@ class Scanner {
   void scan_as(float* kept) {
     const int groups = count_groups(count);
     if (by_lane(logits)) {
-      for (int group = 0; group < groups; group++) gather(group, scans[group].label, scans[group].label_logit);
-      return scan_lanes<SQUARES, KEEP>(tile, groups, logits.columns, spec, scans);
+      const int classes = int(spec.classes);
+      with_width(classes, [&](auto width) { find_tops(tile, groups, width, classes < logits.columns, scans); });
+      if (spec.rivals != Rivals::NEVER) find_rivals(tile, groups, classes, spec.rivals, scans);
+      if (spec.mean_gap) find_mean_gaps(tile, groups, classes, scans);
+      return with_width(classes, [&](auto width) { sum_exponentials<SQUARES, KEEP>(tile, groups, width, spec.scale, scans); });
     }
     for (int group = 0; group < groups; group++)
       scans[group] = {ZERO, ZERO, ZERO, ZERO, ZERO, ZERO, splat(-INF), scans[group].label, splat_int(-1)};
@@ -196,7 +210,7 @@ class Scanner {
   template <bool SQUARES, bool KEEP>
   void scan_wide(const T* row, int lane, Scan& s, float* kept) const {
     const int label = s.label[lane];
-    const float scale = spec.scale;
+    const float scale = KEEP ? 1 : spec.scale;
     TopTwo all;
     double plain = 0, squares = 0, mean = 0;
     float rival_logit = -INF;
@@ -218,8 +232,8 @@ class Scanner {
         plain = (plain - 1) * shrink + old_top;
         squares = (squares - 1) * shrink * shrink + old_top * old_top;
       }
-      Sums<SQUARES> sums;
-      for_each_pair<true>(block, length, [&](Pair z, int64_t j) __attribute__((always_inline)) {
+      Sums<SQUARES, KEEP> sums;
+      for_each_pair<true>(block, length, [&](Pair z, int64_t j) INLINED {
         Pair e{sums.add(z.first, second, scale), sums.add(z.second, second, scale)};
         if constexpr (KEEP) {
           prefetch_pair(kept, j);

@@ -39,13 +39,12 @@ void score_rows(const Matrix<const T>& logits, const int64_t* labels, const Scor
       if (faults[share].first >= 0) return;
       const int groups = count_groups(count);
       scanner.fetch(first, count);
-      for (int group = 0; group < groups; group++) {
-        const int some = std::min(LANES, count - group * LANES);
+      for_each_group(count, [&](int group, int some) INLINED {
         Labels read{splat_int(-1), Ints{}};
         if (labels) read = load_labels(labels + first + group * LANES, some, scan_spec.classes, spec.ignore_index);
         scanner.scans[group].label = read.label, bad_label[group] = read.out_of_range;
         counted[group] = labels ? read.label >= 0 : LANE_NUMBERS < some;
-      }
+      });
       scanner.scan();
       for (int group = 0; group < groups; group++) {
         const Ints faulty = bad_label[group] | (counted[group] & ~has_softmax(scanner.scans[group]));

@@ -21,11 +21,14 @@ constexpr int LANES = 4;
 #include <immintrin.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define INLINE inline INLINED
+#define NOT_INLINE __attribute__((noinline))
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef float Four __attribute__((vector_size(16)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 constexpr float INF = std::numeric_limits<float>::infinity();
@@ -36,6 +39,10 @@ using Lanes = std::make_integer_sequence<int, LANES>;
 
 INLINE Floats splat(float x) { return x - ZERO; }
 INLINE Ints splat_int(int32_t x) { return x + Ints{}; }
+
+INLINE float* lanes_of(Floats& x) { return reinterpret_cast<float*>(&x); }
+INLINE const float* lanes_of(const Floats& x) { return reinterpret_cast<const float*>(&x); }
+INLINE const int32_t* lanes_of(const Ints& x) { return reinterpret_cast<const int32_t*>(&x); }
 
 template <int... LANE>
 constexpr Ints lane_numbers(std::integer_sequence<int, LANE...>) {
@@ -53,6 +60,15 @@ INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 #endif
 INLINE Floats abs(Floats x) { return Floats(Bits(x) & 0x7fffffff); }
 
+// 0, or all bits set, where the mask is. Blends would compete with multiplications for their two units.
+#if defined(X86) && !defined(__AVX512F__)
+INLINE Floats without(Ints mask, Floats x) { return X86(andnot_ps)(Floats(mask), x); }
+INLINE Floats with_all_bits(Ints mask, Floats x) { return X86(or_ps)(Floats(mask), x); }
+#else
+INLINE Floats without(Ints mask, Floats x) { return Floats(Ints(x) & ~mask); }
+INLINE Floats with_all_bits(Ints mask, Floats x) { return Floats(Ints(x) | mask); }
+#endif
+
 // Lane i of the result is lane FROM[i] of a followed by b.
 template <int... FROM>
 INLINE Floats shuffle(Floats a, Floats b) {
@@ -60,17 +76,6 @@ INLINE Floats shuffle(Floats a, Floats b) {
   return __builtin_shufflevector(a, b, FROM...);
 #else
   return __builtin_shuffle(a, b, Ints{FROM...});
-#endif
-}
-
-// Lane i of the result is lane from[i] of x.
-INLINE Floats pick(Floats x, Ints from) {
-#ifdef __clang__
-  Floats picked;
-  for (int lane = 0; lane < LANES; lane++) picked[lane] = x[from[lane]];
-  return picked;
-#else
-  return __builtin_shuffle(x, from);
 #endif
 }
 
@@ -86,19 +91,24 @@ INLINE float sum_lanes(Floats x) {
   else return sum_lanes<DISTANCE / 2>(x + partner<DISTANCE>(x, Lanes{}));
 }
 
-// A float64 sum for each lane.
-struct LaneSums {
-  double each[LANES] = {};
+// Float64 sums of the lanes.
+class LaneSums {
+  typedef double Doubles __attribute__((vector_size(4 * LANES)));
+  Doubles sums{};
 
+ public:
   INLINE void add(Floats x) {
-    float values[LANES];
-    std::memcpy(values, &x, sizeof x);
-#pragma GCC unroll 1
-    for (int lane = 0; lane < LANES; lane++) each[lane] += values[lane];
+#if defined(__AVX512F__)
+    sums += _mm512_cvtps_pd(_mm512_castps512_ps256(x)) + _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1));
+#elif defined(__AVX2__)
+    sums += _mm256_cvtps_pd(_mm256_castps256_ps128(x)) + _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
+#else
+    sums += Doubles{x[0], x[1]} + Doubles{x[2], x[3]};
+#endif
   }
   double total() const {
     double sum = 0;
-    for (double part : each) sum += part;
+    for (int lane = 0; lane < LANES / 2; lane++) sum += sums[lane];
     return sum;
   }
 };

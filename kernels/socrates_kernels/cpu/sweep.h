@@ -11,7 +11,7 @@ template <class T, class Compute>
 INLINE void sweep_row(const RowReader<T>& reader, const T* row, int64_t columns, T* out, const T* limit,
                       Compute compute) {
   constexpr bool ANY_ORDER = std::is_invocable_v<Compute, Floats>;
-  auto at = [&](Floats z, [[maybe_unused]] int64_t j) __attribute__((always_inline)) {
+  auto at = [&](Floats z, [[maybe_unused]] int64_t j) INLINED {
     if constexpr (ANY_ORDER) return compute(z);
     else return compute(z, j);
   };
@@ -30,30 +30,3 @@ INLINE void sweep_row(const RowReader<T>& reader, const T* row, int64_t columns,
   for (; j + LANES <= columns; j += LANES) store(out + j, at(load(row + j), j));
   if (j < columns) store(out + columns - LANES, at(last, columns - LANES));
 }
-
-// LANES short rows that follow each other in memory fill a whole number of vectors, where each row alone would
-// waste part of its last.
-class PackedRows {
-  static constexpr int WIDEST = 3 * LANES;
-  Ints row_of[WIDEST];  // for each lane of each vector
-  int columns;
-
- public:
-  PackedRows(int64_t width, bool packed) : columns(width <= WIDEST && packed ? int(width) : 0) {
-    for (int j = 0; j < columns; j++)
-      row_of[j] = __builtin_convertvector(
-          (__builtin_convertvector(LANE_NUMBERS + j * LANES, Floats) + 0.5f) / float(columns), Ints);
-  }
-
-  bool takes(int count) const { return columns && count == LANES; }
-
-  // Write compute(logits, the row of each).
-  template <class T, class Compute>
-  INLINE void sweep(const T* rows, T* out, Compute compute) const {
-#pragma GCC unroll 2
-    for (int64_t j = 0; j < columns; j++) {
-      prefetch_ahead(rows, j * LANES), prefetch_ahead(out, j * LANES);
-      store(out + j * LANES, compute(load(rows + j * LANES), row_of[j]));
-    }
-  }
-};

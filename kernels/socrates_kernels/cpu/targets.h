@@ -41,6 +41,22 @@ inline float mean_of_moved(const float* moved, int64_t span) {
   return float(sum.total() / number.total());
 }
 
+// Store the targets from `begin` to `end`. Listing their rows takes no branch, and lets the cache misses overlap.
+inline void store_own_targets(float* targets, const int64_t* index, const float* moved, int64_t rows, int64_t begin, int64_t end) {
+  constexpr int STEP = 512;
+  int own[STEP];
+  for (int64_t first = 0; first < rows; first += STEP) {
+    int count = 0;
+    for (int row = 0, rows_here = int(std::min<int64_t>(STEP, rows - first)); row < rows_here; row++) {
+      own[count] = row;
+      count += uint64_t(index[first + row]) - begin < uint64_t(end - begin);
+    }
+    for (int i = 0; i < count; i++) __builtin_prefetch(targets + index[first + own[i]], 1);
+    for (int i = 0; i < count; i++)
+      if (float t = moved[first + own[i]]; t == t) targets[index[first + own[i]]] = t;
+  }
+}
+
 // In order, so that of equal indices the last is kept. Each thread stores only its own range of the targets.
 inline void store_targets(const Batch& batch, const float* moved, int64_t rows, int threads) {
   const int64_t samples = rows / batch.span;
@@ -52,25 +68,20 @@ inline void store_targets(const Batch& batch, const float* moved, int64_t rows, 
     });
     moved = means.data();
   }
-  const int shares = count_shares(samples / 1024, 0, threads);
-  for_each_share(batch.targets.size, shares, threads, [&](int, int64_t begin, int64_t end) {
-    if (!batch.index) {
+  const int64_t* index = batch.index;
+  const uint64_t size = batch.targets.size;
+  // Every thread must read the whole index, so more than one pays only where the targets miss the cache.
+  const int shares = index && size < 1 << 20 ? 1 : count_shares(samples / 1024, 0, threads);
+  for_each_share(size, shares, threads, [&](int, int64_t begin, int64_t end) {
+    if (!index) {
       for (int64_t row = begin; row < end; row++) targets[row] = moved[row] == moved[row] ? moved[row] : targets[row];
-      return;
-    }
-    constexpr int STEP = 512;
-    const int64_t* index = batch.index;
-    int own[STEP];
-    for (int64_t first = 0; first < samples; first += STEP) {
-      // Listing a thread's rows takes no branch, and lets their cache misses overlap.
-      int count = 0;
-      for (int row = 0, rows_here = int(std::min<int64_t>(STEP, samples - first)); row < rows_here; row++) {
-        own[count] = row;
-        count += uint64_t(index[first + row]) - begin < uint64_t(end - begin);
-      }
-      for (int i = 0; i < count; i++) __builtin_prefetch(targets + index[first + own[i]], 1);
-      for (int i = 0; i < count; i++)
-        if (float t = moved[first + own[i]]; t == t) targets[index[first + own[i]]] = t;
+    } else if (shares == 1) {
+      // A row that moved has an index in range.
+#pragma GCC unroll 4
+      for (int64_t row = 0; row < samples; row++)
+        if (const float t = moved[row]; t == t) targets[index[row]] = t;
+    } else {
+      store_own_targets(targets, index, moved, samples, begin, end);
     }
   });
 }
