@@ -128,7 +128,7 @@ def simulate_alarms(model: Model | Classes, rows: int, target: Target, trials: i
 
 
 def simulate_violations(model: Model | Classes, rows: int, risk: float, trials: int) -> float:
-    """The share of audits that find a violation, by a selector that accepts everything and promises `risk`."""
+    """The share of audits that find a violation, by a selector that accepts all and promises `risk`."""
     random = np.random.default_rng(0)
     classes = len(model.models) if isinstance(model, Classes) else 0
     perfect = np.ones(1000, bool)
@@ -257,8 +257,9 @@ def scale_part(images: int = 1526, side: int = 256, classes: int = 20, batch: in
     seconds = time.perf_counter() - start
     extra = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
     print(
-        f"{fitted.n:,} pixels of {classes} classes, {4 * classes * fitted.n / 1e9:.1f} GB of logits: {seconds:.1f} s "
-        f"on {torch.get_num_threads()} threads, and {extra / 1e9:.2f} GB more at the peak; coverage {fitted.coverage:.1%}"
+        f"{fitted.n:,} pixels of {classes} classes, {4 * classes * fitted.n / 1e9:.1f} GB of logits: "
+        f"{seconds:.1f} s on {torch.get_num_threads()} threads, and {extra / 1e9:.2f} GB more at the peak; "
+        f"coverage {fitted.coverage:.1%}"
     )
 
 
@@ -270,8 +271,9 @@ def scores_part(files: list[Path]) -> None:
         settings = {"idk": given.idk, "kind": given.kind}
         held_out = HeldOut(given.values, given.labels, **settings)
         chosen, _, rest = tune(held_out, "auto", 1.0)
+        judged = (given.values[rest], given.labels[rest])
         areas = {
-            name: f"{sf.risk_coverage(given.values[rest], given.labels[rest], score=name, **settings).aurc:.5f}"
+            name: f"{sf.risk_coverage(*judged, score=name, **settings).aurc:.5f}"
             for name in ROW_SCORES
             if held_out.classes >= SCORES[name].fewest_classes and (given.idk or not SCORES[name].needs_idk)
         }
@@ -302,9 +304,7 @@ def main() -> None:
     if unknown := set(parts) - SIMULATIONS.keys():
         parser.error(f"{', '.join(unknown)} is no simulation; give some of {', '.join(SIMULATIONS)}")
     error = stats.binom.std(arguments.fits, DELTA) / arguments.fits
-    print(
-        f"{arguments.fits} fits each, delta {DELTA}. A miss rate of {DELTA:.0%} has a standard error of {error:.2%}."
-    )
+    print(f"{arguments.fits} fits each, delta {DELTA}. That miss rate has a standard error of {error:.2%}.")
     for part in parts:
         SIMULATIONS[part](arguments.fits)
 

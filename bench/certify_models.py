@@ -49,7 +49,7 @@ class Images(Model):
     """A model of pixels. Each is an input of `Model`, so the pooled truth is the same.
 
     A Gaussian copula ties the keys of one image together with the correlation `keys_tied`, and its errors
-    with `errors_tied`. With `padded`, each image keeps a random number of its pixels, as a text has of tokens.
+    with `errors_tied`. With `padded`, each image keeps a random number of pixels, as texts do of tokens.
     """
 
     keys_tied: float = 0.3

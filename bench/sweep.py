@@ -1,4 +1,4 @@
-"""Time the launch shapes around those of socrates_kernels/gpu/shapes.py, on the kernels alone.
+"""Check and time the launch shapes around those of socrates_kernels/gpu/shapes.py, on the kernels alone.
 
 python -m bench.sweep [--out sweep.json]
 """
@@ -7,22 +7,27 @@ import argparse
 import json
 import multiprocessing
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 
+import socrates_fast as sf
 from socrates_fast.benchmarking import batch, interleave, machine, replayed
-from socrates_kernels.gpu import GpuKernels, shapes
+from socrates_fast.verification.findings import TOLERANCES, relative_error
+from socrates_kernels.gpu import GpuKernels, plans, shapes
 from socrates_kernels.gpu.shapes import Shape
-from socrates_kernels.interface import MAX_COLUMNS, MEAN, SOCRATES_PAPER, LossSpec, Tally
+from socrates_kernels.interface import MAX_COLUMNS, MEAN, Batch, LossSpec, ScoreSpec, Tally, fresh_like
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = (torch.bfloat16, torch.float32)
 ELEMENTS = 1 << 28
+CHECKED_ROWS = 300  # Too many to be split among programs.
+SPEC = LossSpec("socrates", True, MEAN, -100, 2.0, 0.9)
 # Rows, groups and warps, by width.
 _SCAN = {
     301: [(32, 4, 4), (16, 8, 4), (32, 8, 4)],
@@ -51,26 +56,43 @@ _SWEEP = {
 CANDIDATES = {"LOSS": _SCAN, "SCORES": {1001: _SCAN[1001], 32001: _SCAN[32001]}, "GRADIENT": _SWEEP}
 
 
+@contextmanager
+def only(table: str, shape: Shape) -> Iterator[None]:
+    """With this launch shape for every width."""
+    try:
+        with patch.object(shapes, table, [shape]), patch.object(shapes, "ONE_PROGRAM", [Shape(0, 0, 0, 0)]):
+            plans.forget()
+            yield
+    finally:
+        plans.forget()
+
+
 def job(table: str, shape: Shape, logits: torch.Tensor, labels: torch.Tensor) -> Callable[[], object]:
-    kernels, spec = GpuKernels(), LossSpec(SOCRATES_PAPER, True, MEAN, -100, 2.0, 0.9)
-    targets, tally = torch.ones(len(logits), device=DEVICE), Tally.zeros(logits.device, 15, 0, False)
-    if table == "GRADIENT":
-        loss, saved = kernels.loss_forward(logits, labels, targets, None, None, spec, None)
-
-    def run() -> None:
-        with patch.object(shapes, table, [shape]):
-            if table == "LOSS":
-                kernels.loss_forward(logits, labels, targets, None, None, spec, None)
-            elif table == "SCORES":
-                kernels.score_rows(logits, labels, True, 1.0, tally, 0, ())
-            else:
-                kernels.loss_backward(logits, saved, loss, True)
-
-    return run
+    kernels = GpuKernels()
+    rows = Batch(labels, None, torch.ones(len(logits), device=DEVICE))
+    tally = Tally.zeros(logits.device, 15, 0, False)
+    loss, saved = kernels.loss_forward(logits, rows, SPEC, None)
+    calls = {
+        "LOSS": lambda: kernels.loss_forward(logits, rows, SPEC, None),
+        "SCORES": lambda: kernels.score_rows(logits, labels, ScoreSpec(True), tally, ()),
+        "GRADIENT": lambda: kernels.loss_backward(logits, saved, loss, SPEC, fresh_like(logits)),
+    }
+    return only(table, shape)(calls[table]) if DEVICE == "cpu" else replayed(only(table, shape)(calls[table]))
 
 
-def compile_one(table: str, width: int, dtype: torch.dtype, shape: Shape) -> None:
-    job(table, shape, *batch(2, width, dtype, DEVICE))()
+def check(table: str, width: int, dtype: torch.dtype, shape: Shape) -> None:
+    """A shape is timed only if its loss, gradient and keys are the oracle's."""
+    logits, labels = batch(CHECKED_ROWS if DEVICE == "cuda" else 2, width, dtype, DEVICE)
+    results = []
+    with only(table, shape):
+        for z, backend in ((logits.requires_grad_(), "triton"), (logits.double(), "reference")):
+            loss = sf.socrates_loss(z, labels, None, backend=backend)
+            keys = sf.scores(z, idk=True, backend=backend).confidence_key
+            results.append((loss, *torch.autograd.grad(loss, z), keys))
+    if not all(
+        relative_error(got, right) < TOLERANCES[got.dtype] for got, right in zip(*results, strict=True)
+    ):
+        raise SystemExit(f"{table} is wrong at {width} columns of {dtype} with {shape}")
 
 
 def main() -> None:
@@ -87,21 +109,19 @@ def main() -> None:
             current = shapes.shape_for(getattr(shapes, table), width)[1:]
             listed = dict.fromkeys([current, *widths[width][: 1 if options.tiny else None]])
             plan[table, width, dtype] = [Shape(MAX_COLUMNS, *each) for each in listed]
+    candidates = [(*key, shape) for key in plan for shape in plan[key]]
     if DEVICE == "cuda":
-        # Compiling takes longer than timing, so other processes fill Triton's cache first.
+        # Compiling takes longer than timing, so other processes fill Triton's cache as they check.
         with ProcessPoolExecutor(min(os.cpu_count(), 12), multiprocessing.get_context("spawn")) as pool:
-            list(
-                pool.map(
-                    compile_one, *zip(*((*key, shape) for key in plan for shape in plan[key]), strict=True)
-                )
-            )
+            list(pool.map(check, *zip(*candidates, strict=True)))
+    else:
+        for candidate in candidates:
+            check(*candidate)
 
     results = []
     for (table, width, dtype), listed in plan.items():
         logits, labels = batch(2 if options.tiny else ELEMENTS // width, width, dtype, DEVICE)
         calls = {"{}×{}/{}".format(*shape[1:]): job(table, shape, logits, labels) for shape in listed}
-        if DEVICE == "cuda":
-            calls = {name: replayed(call) for name, call in calls.items()}
         moved = logits.nbytes * (2 if table == "GRADIENT" else 1)
         rates = {
             name: round(moved / time / 1e9)

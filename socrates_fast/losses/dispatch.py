@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
-from socrates_fast.backends import Backend, kernels, resolve_rows
+from socrates_fast.backends import Backend, backend_for, kernels, resolve, resolve_rows
 from socrates_fast.losses import ops, specs
 from socrates_fast.losses.autograd import attach_gradient, attach_saved, can_overwrite
-from socrates_fast.losses.prepare import Layout, check_logits, prepare
+from socrates_fast.losses.prepare import Layout, check_logits, needs_no_preparing, prepare
 from socrates_fast.losses.values import range_error, with_peaks
 from socrates_fast.rows import as_rows, positions_of
 from socrates_fast.torch_private import is_tracing
-from socrates_kernels.interface import MAX_COLUMNS, NONE, LossSpec, OutOfRange, Tally
+from socrates_kernels.interface import MAX_COLUMNS, NONE, Batch, LossSpec, OutOfRange, Tally
 
 
 class MeterSink(Protocol):
@@ -39,16 +39,21 @@ def fused_loss(
     shape = logits.shape
     device = logits.device
     # At batch 128 the host is the whole cost, so a plain matrix takes the short way.
-    if class_dim == 1 and len(shape) == 2 and 2 <= shape[1] <= MAX_COLUMNS:
+    plain = class_dim == 1 and len(shape) == 2 and shape[0] > 0 and 2 <= shape[1] <= MAX_COLUMNS
+    if plain:
         positions: tuple[int, ...] = (shape[0],)
         rows = logits
+        name = backend_for(rows) if backend == "auto" else resolve(backend, rows)
     else:
         positions = positions_of(shape, class_dim)
         rows = as_rows(logits, class_dim)
-    name = resolve_rows(backend, rows)
+        name = resolve_rows(backend, rows)
     tally = None if meter is None else meter.tally_for_loss(device, spec.idk, spec.ignore_index)
-    layout = Layout(shape, class_dim, positions, logits.dtype, device)
-    batch, spec = prepare(layout, labels, targets, index, weight, spec, name)
+    if plain and weight is None and needs_no_preparing(positions, device, labels, targets, index):
+        batch = Batch(labels) if targets is None else Batch(labels, None, targets, index)
+    else:
+        layout = Layout(shape, class_dim, positions, logits.dtype, device)
+        batch, spec = prepare(layout, labels, targets, index, weight, spec, name)
 
     if is_compiling() or is_tracing():
         loss = ops.traced_loss(name, rows, batch, spec, tally, positions)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from socrates_fast.backends import kernels
 from socrates_fast.losses.values import range_error, with_peaks
@@ -39,7 +40,8 @@ def flattened(call: Call) -> tuple:
     tally = (None, 0, 0) if call.tally is None else (call.tally.words, call.tally.bins, call.tally.resolution)
     tensors = (batch.labels, batch.weight, batch.targets, batch.index)
     # `torch.jit.trace` takes no list of sizes, and a single dimension is not worth naming.
-    positions = list(call.positions) if len(call.positions) > 1 and not is_tracing() else None
+    worth_naming = len(call.positions) > 1 and (is_compiling() or not is_tracing())
+    positions = list(call.positions) if worth_naming else None
     return (call.backend, *tensors, batch.span, positions, *tally, *call.spec)
 
 

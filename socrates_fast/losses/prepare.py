@@ -29,6 +29,32 @@ def check_logits(logits: Tensor) -> None:
         raise TypeError("logits are a DTensor; pass logits.to_local(), with every class on each rank")
 
 
+def needs_no_preparing(
+    rows: tuple[int, ...], device: torch.device, labels: Tensor, targets: Tensor | None, index: Tensor | None
+) -> bool:
+    """Whether `prepare` would hand these on as they are. At batch 128 its steps are a tenth of the time."""
+    if targets is None:
+        index = labels
+    elif not (
+        type(targets) is Tensor
+        and targets.dtype == torch.float32
+        and targets.ndim == 1
+        and targets.device == device
+        and targets.numel()
+        and not targets.requires_grad
+    ):
+        return False
+    return (
+        type(labels) is Tensor
+        and type(index) is Tensor
+        and labels.dtype == index.dtype == torch.int64
+        and labels.shape == index.shape == rows
+        and labels.device == index.device == device
+        and labels.is_contiguous()
+        and index.is_contiguous()
+    )
+
+
 def prepare(
     layout: Layout,
     labels: Tensor,

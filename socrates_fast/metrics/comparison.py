@@ -11,7 +11,7 @@ from socrates_fast.metrics.calibration import MAX_BINS, Calibration
 from socrates_fast.metrics.curves import RiskCoverage
 from socrates_fast.metrics.inputs import Array, Kind, as_scored, as_tensor, check_count
 from socrates_fast.metrics.report import LEVEL, MAX_BOOTSTRAP
-from socrates_fast.metrics.resampling import resampled_rows
+from socrates_fast.metrics.resampling import resampled_rows, sample_sizes
 from socrates_fast.metrics.scan import Scanner
 
 FIGURES = ("accuracy", "ece", "nll", "aurc")
@@ -69,8 +69,7 @@ class ScoredRows:
     def from_outputs(cls, outputs: Array, labels: Array, scanner: Scanner) -> Self:
         keep = ["correct", "confidence", "confidence_key", "nll"]
         tally, fields = scanner.scan(outputs, labels, bins=1, full=True, keep=keep)
-        truth = as_tensor(labels, "labels").cpu().long().numpy()
-        sizes = (truth != scanner.ignore_index).reshape(len(truth), -1).sum(1) if truth.ndim > 1 else None
+        sizes = sample_sizes(as_tensor(labels, "labels").cpu().long().numpy(), scanner.ignore_index)
         correct, confidence, key, nll = (fields[name].cpu() for name in keep)
         return cls(correct, confidence, key, nll.double(), tally.slack, sizes)
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -45,12 +45,24 @@ class RiskCoverage:
     @classmethod
     def from_scores(cls, score: Array, correct: Array) -> Self:
         """From any score, where higher means accept, and whether each prediction is right."""
-        return cls(*_points(*as_scored(score, correct, "score")), log_odds=False)
+        return cls.from_rows(*as_scored(score, correct, "score"), log_odds=False)
 
     @classmethod
     def from_keys(cls, key: Array, correct: Array) -> Self:
         """From the log-odds of a score."""
-        return cls(*_points(*as_scored(key, correct, "key")))
+        return cls.from_rows(*as_scored(key, correct, "key"))
+
+    @classmethod
+    def from_rows(cls, key: Tensor, correct: Tensor, log_odds: bool = True) -> Self:
+        """From tensors that need no check. A GPU's stay there."""
+        key = widened(key)
+        if key.dtype == torch.float32 and (native := cpu_kernels_for(key)):
+            return cls(*native.curve_points(key, correct), log_odds)
+        points = sorted_points(key, correct)
+        if key.is_cuda and cls is RiskCoverage:
+            return cast(Self, CurveOnDevice(*points, log_odds))
+        keys, accepted, errors = (each.cpu().numpy() for each in points)
+        return cls(keys, accepted, errors, log_odds)
 
     @classmethod
     def from_tally(cls, tally: Tally, score: str) -> Self:
@@ -64,6 +76,14 @@ class RiskCoverage:
     @property
     def n(self) -> int:
         return int(self.accepted[-1])
+
+    @property
+    def wrong(self) -> int:
+        return int(self.errors[-1])
+
+    @property
+    def points(self) -> int:
+        return len(self.key)
 
     @cached_property
     def coverage(self) -> np.ndarray:
@@ -103,7 +123,7 @@ class RiskCoverage:
     @property
     def excess_aurc(self) -> float:
         """AURC minus that of a perfect ranking."""
-        wrong = self.errors[-1:]
+        wrong = np.array([self.wrong])
         perfect = wrong - (self.n - wrong) * _harmonic(self.n - wrong, wrong)
         return max(self.aurc - perfect.item() / self.n, 0.0)
 
@@ -128,11 +148,67 @@ class RiskCoverage:
         """The risk at the first point that accepts at least this fraction of the rows."""
         if not 0 < coverage <= 1:
             raise ValueError(f"coverage is {coverage}; it must be a fraction in (0, 1]")
-        point = np.searchsorted(self.accepted, rows_for(self.n, coverage))
-        return float(self.errors[point] / self.accepted[point])
+        return self._risk_of_top(rows_for(self.n, coverage))
 
     def __repr__(self) -> str:
-        return f"RiskCoverage(aurc={self.aurc:.6g}, points={len(self.key)}, binned={self.binned})"
+        return f"RiskCoverage(aurc={self.aurc:.6g}, points={self.points}, binned={self.binned})"
+
+    def _risk_of_top(self, rows: int) -> float:
+        point = np.searchsorted(self.accepted, rows)
+        return float(self.errors[point] / self.accepted[point])
+
+
+class CurveOnDevice(RiskCoverage):
+    """An exact curve that is reduced where its points are. An array comes to the host when it is read."""
+
+    _held: dict[str, Tensor]
+
+    def __init__(
+        self, key: Array, accepted: Array, errors: Array, log_odds: bool = True, binned: bool = False
+    ) -> None:
+        arrays = {"key": key, "accepted": accepted, "errors": errors}
+        held = {name: torch.as_tensor(values) for name, values in arrays.items()}
+        vars(self).update(_held=held, log_odds=log_odds, binned=binned)
+
+    def __getattr__(self, name: str) -> np.ndarray:
+        if name not in vars(self).get("_held", ()):
+            raise AttributeError(f"RiskCoverage has no attribute {name!r}")
+        return vars(self).setdefault(name, self._held[name].cpu().numpy())
+
+    def __reduce__(self) -> tuple:
+        """What is stored opens with no GPU."""
+        return RiskCoverage, (self.key, self.accepted, self.errors, self.log_odds, self.binned)
+
+    @cached_property
+    def n(self) -> int:
+        return int(self._held["accepted"][-1])
+
+    @property
+    def wrong(self) -> int:
+        return int(self._held["errors"][-1])
+
+    @property
+    def points(self) -> int:
+        return len(self._held["key"])
+
+    @cached_property
+    def aurc(self) -> float:
+        accepted = self._held["accepted"]
+        return float(self._mean_over_rows(self._held["errors"].double().div_(accepted)))
+
+    @property
+    def augrc(self) -> float:
+        errors = self._held["errors"].double()
+        return float(self._mean_over_rows(errors - errors.diff(prepend=errors.new_zeros(1)) / 2)) / self.n
+
+    def _mean_over_rows(self, of_each_point: Tensor) -> Tensor:
+        accepted = self._held["accepted"]
+        return of_each_point.mul_(accepted.diff(prepend=accepted.new_zeros(1))).sum() / accepted[-1]
+
+    def _risk_of_top(self, rows: int) -> float:
+        accepted = self._held["accepted"]
+        point = int(torch.searchsorted(accepted, rows))
+        return int(self._held["errors"][point]) / int(accepted[point])
 
 
 def risk_coverage(
@@ -157,22 +233,15 @@ def risk_coverage(
             raise ValueError(f"the {score} score has only an exact curve; leave out resolution")
         return RiskCoverage.from_tally(scanner.scan(logits, labels, resolution=resolution)[0], score)
     _, fields = scanner.scan(logits, labels, keep=("correct", f"{score}_key"))
-    return RiskCoverage(*_points(fields[f"{score}_key"], fields["correct"]))
+    return RiskCoverage.from_rows(fields[f"{score}_key"], fields["correct"])
 
 
-def _points(key: Tensor, correct: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    key = widened(key)
-    if key.dtype == torch.float32 and (native := cpu_kernels_for(key)):
-        return native.curve_points(key, correct)
+def sorted_points(key: Tensor, correct: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each distinct key, highest first, the rows at or above it, and their errors."""
     ranked, order = key.sort(descending=True)
     keys, ties = ranked.unique_consecutive(return_counts=True)
     accepted = ties.cumsum(0)
-    errors = (~correct)[order].cumsum(0)[accepted - 1]
-    # A copy that does not block goes to pinned memory, which spares the page faults of fresh memory.
-    keys, accepted, errors = (x.to("cpu", non_blocking=key.is_cuda) for x in (keys, accepted, errors))
-    if key.is_cuda:
-        torch.cuda.current_stream(key.device).synchronize()
-    return keys.numpy(), accepted.numpy(), errors.numpy()
+    return keys, accepted, (~correct)[order].cumsum(0)[accepted - 1]
 
 
 def _steps(cumulative: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from socrates_fast.metrics.confusion import Confusion
 from socrates_fast.metrics.curves import RiskCoverage
 from socrates_fast.metrics.inputs import Array, Kind, as_tensor, check_count
 from socrates_fast.metrics.report import MAX_BOOTSTRAP, Report
+from socrates_fast.metrics.resampling import sample_sizes
 from socrates_fast.metrics.scan import Scanner
 from socrates_fast.score_table import score_names
 
@@ -32,8 +33,8 @@ def evaluate(
 ) -> Report:
     """Accuracy, calibration and risk-coverage for each score, from one read of the logits.
 
-    With `bootstrap` resamples of the rows, drawn from `seed`, the report has 95% intervals. `classes` names
-    the real classes.
+    With `bootstrap` resamples of the rows, drawn from `seed`, the report has 95% intervals. Tokens and
+    pixels are drawn by their sample, along the labels' first dimension. `classes` names the real classes.
     """
     check_count("bins", bins, 1, MAX_BINS)
     check_count("bootstrap", bootstrap, 0, MAX_BOOTSTRAP)
@@ -56,11 +57,12 @@ def evaluate(
             brier=drawn["brier"].double().mean().item(),
         )
 
-    truth = as_tensor(labels, "labels").cpu().long().numpy().ravel()
-    if ignore_index is not None:
-        truth = truth[truth != ignore_index]
+    truth = as_tensor(labels, "labels").cpu().long().numpy()
+    sizes = sample_sizes(truth, ignore_index)
+    truth = truth.ravel() if ignore_index is None else truth[truth != ignore_index]
     confusion = Confusion.of(
         fields.pop("prediction").cpu().numpy(), truth, np.shape(logits)[class_dim] - idk, classes
     )
-    report = replace(Report.from_tally(tally, curves, scanner), confusion=confusion)
-    return report.with_intervals(resampled, bootstrap, seed)
+    samples = None if sizes is None else int(np.count_nonzero(sizes))
+    report = replace(Report.from_tally(tally, curves, scanner), confusion=confusion, samples=samples)
+    return report.with_intervals(resampled, bootstrap, seed, sizes)

@@ -57,10 +57,12 @@ def to_logits(outputs: Tensor, kind: Kind) -> Tensor:
     return wide.log().masked_fill_((wide.sum(1, keepdim=True) - 1).abs() > SUM_TOLERANCE, torch.nan)
 
 
-def as_logits(values: Array, *, idk: bool, kind: Kind, numbers: np.ndarray | None = None) -> Tensor:
+def as_logits(
+    values: Array, *, idk: bool, kind: Kind, numbers: np.ndarray | None = None, positions: Sequence[int] = ()
+) -> Tensor:
     """Logits, whatever the `kind`, with every row checked. For callers that run no scan.
 
-    Where the rows were picked from a larger whole, an error names a row by its entry in `numbers`.
+    Where the rows were picked from a whole of shape `positions`, `numbers` has their places in it.
     """
     check_options(idk, kind)
     outputs = as_outputs(values, kind)
@@ -69,7 +71,7 @@ def as_logits(values: Array, *, idk: bool, kind: Kind, numbers: np.ndarray | Non
     logits = to_logits(outputs, kind)
     if (faulty := ~has_softmax(logits, idk)).any():
         row = int(faulty.nonzero()[0])
-        raise row_error(outputs[row], row if numbers is None else int(numbers[row]), kind)
+        raise row_error(outputs[row], row if numbers is None else int(numbers[row]), kind, positions)
     return logits
 
 

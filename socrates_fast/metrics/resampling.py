@@ -5,6 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 
+def sample_sizes(labels: np.ndarray, ignore_index: int | None) -> np.ndarray | None:
+    """The rows that count in each sample, or None where each row is a sample of its own."""
+    return (labels != ignore_index).reshape(len(labels), -1).sum(1) if labels.ndim > 1 else None
+
+
 def resampled_rows(sizes: np.ndarray | int, resamples: int, seed: int) -> Iterator[np.ndarray]:
     """The row numbers of each resample, given the rows of each sample, or a number of independent rows."""
     random = np.random.default_rng(seed)

@@ -38,7 +38,7 @@ def fit_pooled(outcomes: Outcomes, target: Target) -> tuple[float, Fit]:
 def fit_classes(
     outcomes: Outcomes, target: Target, classes: int
 ) -> tuple[list[float | None], list[Fit | None], Fit]:
-    """Each predicted class's threshold key and fit, or None where it has none, and the fit of all together."""
+    """Each predicted class's threshold key and fit, or None where it has none, and the pooled fit."""
     shared = target.shared_by(classes)
     groups = outcomes.by_class()
     keys: list[float | None] = [None] * classes

@@ -117,7 +117,7 @@ class HeldOut:
                 labels = None if labels is None else labels[kept]
                 numbers = numbers[kept]
             if labels is not None and (outside := (labels < 0) | (labels >= self.classes)).any():
-                raise label_error(int(labels[outside][0]), int(numbers[outside][0]), self.classes)
+                raise label_error(int(labels[outside][0]), int(numbers[outside][0]), self.classes, self.shape)
             if len(rows):
                 yield Piece(rows, labels, numbers)
 
@@ -139,7 +139,9 @@ class HeldOut:
 
     def logits(self, piece: Piece) -> Tensor:
         """A piece's logits, whatever the `kind`, with every row checked."""
-        return as_logits(piece.outputs, idk=self.idk, kind=self.kind, numbers=piece.numbers)
+        return as_logits(
+            piece.outputs, idk=self.idk, kind=self.kind, numbers=piece.numbers, positions=self.shape
+        )
 
     def _labels_in(self, box: tuple[slice, ...], numbers: np.ndarray) -> np.ndarray:
         assert self.labels is not None

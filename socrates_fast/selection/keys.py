@@ -35,14 +35,16 @@ def portable_scores(
     gap_key = (-second.expm1()).log() - second - tail.log1p()
     rest = second.exp() * tail
     idk_key = (top[..., 0] - logits[..., -1]) / temperature + rest.log1p() if idk else None
-    return Scores(
+    scanned = Scores(
         prediction=prediction[..., 0],
         confidence=1 / (1 + rest),
         confidence_key=confidence_key,
         gap_key=gap_key,
         idk_key=idk_key,
-        **({"pnorm_key": _pnorm_key(real - top, is_top)} if pnorm else {}),
     )
+    if pnorm:
+        scanned.pnorm_key = _pnorm_key(real - top, is_top)
+    return scanned
 
 
 def _pnorm_key(shifted: Tensor, is_top: Tensor) -> Tensor:

@@ -27,8 +27,7 @@ def build_criterion(config: Config, samples: int, class_weights: Tensor | None =
         backend=config.backend,
         # Mixed labels carry their own smoothing.
         label_smoothing=0.0 if config.mixup else config.label_smoothing,
-        # Nothing reads a linear head's logits after the loss, but a compiled graph owns its outputs.
-        overwrite=not config.compile,
+        overwrite=True,  # A linear head does not need its logits in the backward pass.
     )
 
 

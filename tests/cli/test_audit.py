@@ -158,7 +158,7 @@ def test_a_run_on_the_demo_data_abstains_and_shows_where(audited, cli, monkeypat
         val["logits"], val["labels"], idk=True
     )
     selector.weights = "another model's"
-    with pytest.raises(ValueError, match="weights"):
+    with pytest.raises(ValueError, match="fitted on another model"):
         evaluate("run", selector=selector)
     Path("digits.npz").unlink()
     with pytest.warns(UserWarning, match="no sheet"):

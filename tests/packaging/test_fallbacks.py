@@ -28,9 +28,13 @@ def built(tmp_path_factory):
     """A folder with the sdist, and the wheel that it gives with neither a compiler nor torch."""
     pytest.importorskip("build")
     folder = tmp_path_factory.mktemp("built")
-    leave = shutil.ignore_patterns(
-        ".*", "*.so", "*.egg-info", "__pycache__", "build", "dist", "runs", "shared"
-    )
+    generated = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__")
+
+    def leave(parent, names):
+        return generated(parent, names) | (
+            {"build", "dist", "runs", "shared"} if Path(parent) == ROOT else set()
+        )
+
     shutil.copytree(ROOT, folder / "source", ignore=leave)
     (folder / "torch.py").write_text("raise SystemExit('the build imported torch')")
     absent = {"CC": "no-such-compiler", "CXX": "no-such-compiler", "PYTHONPATH": str(folder)}

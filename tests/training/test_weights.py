@@ -113,7 +113,7 @@ def test_weights_that_do_not_fit_are_refused_before_a_folder_is_made(train, tmp_
     for settings, message in [
         (
             {"weights": SAMPLE, "model": "deep-cnn"},
-            r"does not fit this --model: 0\.weight is \(16, 3, 3, 3\) there",
+            r"does not fit this --model: 10\.bias is missing there, and \(64,\) here",
         ),
         ({"weights": tmp_path / "deeper.pt"}, r"99\.weight is \(1,\) there, and missing here"),
         ({"weights": tmp_path / "foreign.pt"}, "give the --model"),

@@ -53,8 +53,8 @@ def commit_loss(
     TILE: tl.constexpr,
 ) -> None:
     """Every program adds all the sums, in one fixed order, and stores its share of the samples' targets."""
-    totals = tl.zeros((TILE.rows,), tl.float64)
-    weights = tl.zeros((TILE.rows,), tl.float64)
+    totals = tl.full((TILE.rows,), 0, tl.float64)
+    weights = tl.full((TILE.rows,), 0, tl.float64)
     first = tl.zeros((), tl.int64)
     while first < parts:
         part = first + tl.arange(0, TILE.rows)

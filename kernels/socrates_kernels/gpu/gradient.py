@@ -169,7 +169,7 @@ def planar_gradient(
     end = tl.minimum(first + sweep.width, layout.classes)
     while first < end:
         planes = load_planes(source, layout, first, TILE)
-        for step in tl.static_range(TILE.block):
+        for step in tl.static_range(tl.constexpr(TILE.block)):
             column = tl.full(row.shape, step, tl.int32) + first
             values = _real_classes(tl.where(each.scale != 0, planes[step], -INF), column, each, SOFT)
             address = packed(out, (first + step).to(tl.int64) * sweep.gradient.stride, TILE)

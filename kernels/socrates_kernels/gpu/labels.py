@@ -16,7 +16,7 @@ class BatchTensors(NamedTuple):
     labels: Int64s
     weight: Float32s
     targets: Float32s
-    index: Int64s  # type: ignore[assignment]
+    index: Int64s
     span: Int64
     other: Int64s
     shares: Float32s

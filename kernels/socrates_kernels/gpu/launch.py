@@ -136,4 +136,4 @@ def _with_null_tensors(kind: Any, value: Any) -> Any:
     """The interpreter takes no None for a pointer, but an empty tensor's address is null too."""
     if isinstance(kind, tuple):
         return type(kind)(*map(_with_null_tensors, kind, value))
-    return torch.empty(0, dtype=_POINTEES[kind]) if value is None else value
+    return torch.empty(0, dtype=_POINTEES[kind], device="cpu") if value is None else value

@@ -31,7 +31,7 @@ def find_peaks(weights: tl.tensor, layout: Layout, out: MixedTensors, TILE: tl.c
     row, live = program_rows(tl.program_id(0), layout.rows, TILE)
     address = row_address(weights, layout, row)
     lows = tl.full((TILE.rows, TILE.block), INF, tl.float32)
-    sums = tl.zeros((TILE.rows, TILE.block), tl.float32)
+    sums = tl.full((TILE.rows, TILE.block), 0, tl.float32)
     first = 0
     while first < layout.classes:
         column, w = load_plainly(address, layout, first, TILE)
@@ -41,7 +41,7 @@ def find_peaks(weights: tl.tensor, layout: Layout, out: MixedTensors, TILE: tl.c
     least = tl.min(lows, 1)
     floor = tl.where(layout.classes > 2, least, 0.0)
 
-    counts = tl.zeros((TILE.rows, TILE.block), tl.int32)
+    counts = tl.full((TILE.rows, TILE.block), 0, tl.int32)
     lefts = counts + NO_COLUMN
     rights = counts - 1
     first = 0

@@ -12,7 +12,7 @@ from socrates_kernels.gpu.scan import NO_COLUMN, Scan
 def load_planes(row: tl.tensor, layout: Layout, first: tl.tensor, TILE: tl.constexpr) -> tuple:
     """A block of real classes, with -inf beyond the last. All its loads start before any is waited for."""
     planes = ()  # type: tuple
-    for step in tl.static_range(TILE.block):
+    for step in tl.static_range(tl.constexpr(TILE.block)):
         column = tl.full(row.shape, step, tl.int32) + first
         address = packed(row, (first + step).to(tl.int64) * layout.stride, TILE)
         planes += (load(address, column < layout.classes),)
@@ -55,7 +55,7 @@ def scan_planes(
         old_top = top
         old_second = second
         losers = ()  # type: tuple
-        for step in tl.static_range(TILE.block):
+        for step in tl.static_range(tl.constexpr(TILE.block)):
             wins = planes[step] > top
             loser = tl.where(wins, top, planes[step])
             runner_up = tl.where(wins, prediction, tl.where(loser > second, first + step, runner_up))
@@ -68,7 +68,7 @@ def scan_planes(
         carried = tl.exp2((old_second - base) * scale)
         added = zeros
         squares *= carried * carried
-        for step in tl.static_range(TILE.block):
+        for step in tl.static_range(tl.constexpr(TILE.block)):
             e = tl.exp2((losers[step] - base) * scale)
             added += e
             squares += e * e
@@ -77,7 +77,7 @@ def scan_planes(
         if MEAN_GAP:
             high = finite(top)
             added = weighted(zeros + first * share, high - finite(old_top))
-            for step in tl.static_range(TILE.block):
+            for step in tl.static_range(tl.constexpr(TILE.block)):
                 added += tl.where(first + step < layout.classes, (high - planes[step]) * share, 0.0)
             gap, gap_lost = _add(gap, gap_lost, added)
         first += TILE.block

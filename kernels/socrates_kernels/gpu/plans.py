@@ -47,6 +47,12 @@ class GradientPlan(NamedTuple):
     sweep: Sweep
 
 
+def forget() -> None:
+    """After a change to the tables of `shapes`."""
+    for plan in (plan_scores, plan_loss, plan_gradient):
+        plan.cache_clear()
+
+
 def blocks(size: int, block: int) -> int:
     return -(-size // block)
 

@@ -22,8 +22,8 @@ def pnorm_rows(
     top = get(words, TOP, TILE).to(tl.float64)[:, None]
     prediction = get_column(words, PREDICTION, TILE)[:, None]
 
-    gaps = tl.zeros((TILE.rows, TILE.block), tl.float64)
-    counts = tl.zeros((TILE.rows, TILE.block), tl.int32)
+    gaps = tl.full((TILE.rows, TILE.block), 0, tl.float64)
+    counts = tl.full((TILE.rows, TILE.block), 0, tl.int32)
     first = 0
     while first < layout.classes:
         column, z = load_plainly(address, layout, first, TILE)
@@ -33,7 +33,7 @@ def pnorm_rows(
     v_top = tl.sum(gaps, 1) / tl.sum(counts, 1).to(tl.float64)
 
     inverse = (1 / v_top)[:, None]
-    powers = tl.zeros((TILE.rows, TILE.block), tl.float64)
+    powers = tl.full((TILE.rows, TILE.block), 0, tl.float64)
     first = 0
     while first < layout.classes:
         column, z = load_plainly(address, layout, first, TILE)

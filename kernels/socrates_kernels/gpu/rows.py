@@ -50,7 +50,7 @@ def program_rows(program: tl.tensor, rows: tl.tensor, TILE: tl.constexpr) -> tup
         live = row < rows
         row = tl.minimum(row, rows - 1)
     else:
-        live = tl.max_constancy(row < rows, TILE.pack)
+        live = tl.max_constancy(row < rows, tl.constexpr(TILE.pack))
         row = tl.where(live, row, rows - TILE.pack + tl.arange(0, TILE.rows) % TILE.pack)
     return row, live
 
@@ -69,7 +69,8 @@ def packed(first: tl.tensor, offset: tl.tensor, TILE: tl.constexpr) -> tl.tensor
     address = first + offset
     if TILE.pack > 1:
         BYTES: tl.constexpr = TILE.pack * address.dtype.element_ty.primitive_bitwidth // 8
-        address = tl.max_contiguous(tl.multiple_of(address, 16 if BYTES > 16 else BYTES), TILE.pack)
+        address = tl.multiple_of(address, 16 if BYTES > 16 else BYTES)
+        address = tl.max_contiguous(address, tl.constexpr(TILE.pack))
     return address
 
 

@@ -81,7 +81,7 @@ FEW_PLANAR_ROWS = 65536
 # As many rows as MERGE takes, each wider than two parts, are split among programs.
 PART = Shape(MAX_COLUMNS, 1, 512, 8)
 PART_COLUMNS = 8192
-MERGE = Tile(128, 4, slots=32, split=True)
+MERGE = Tile(128, 8, slots=32, split=True)
 
 # These kernels read an element at a time: the p-norm, and that of mixed labels.
 _PLAIN = {32: Tile(32, 4, 16), 2048: Tile(4, 4, 128), MAX_COLUMNS: Tile(1, 8, 2048)}

@@ -51,7 +51,7 @@ def softmax_rows(
         edge_g = _measured(g[:, None] + column, on_edge, origin)
         mean = tl.sum(edge * edge_g, 1)
         if TILE.block > 0:
-            sums = tl.zeros((TILE.rows, TILE.block), tl.float32)
+            sums = tl.full((TILE.rows, TILE.block), 0, tl.float32)
             step = 0
             while step * TILE.block < columns:
                 offset = step * TILE.block + tl.arange(0, TILE.block)

@@ -123,16 +123,15 @@ class SocratesTrainer(Trainer):
             loss = loss * (self._weight_of(labels) / num_items_in_batch).nan_to_num(0.0)
         return (loss, outputs) if return_outputs else loss
 
-    def prediction_step(
-        self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, *args: Any, **kwargs: Any
-    ) -> Any:
+    def prediction_step(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+        prediction_loss_only = args[0] if args else kwargs.get("prediction_loss_only")
         if prediction_loss_only and self._fuse_head and "labels" in inputs:
             with torch.no_grad(), self.compute_loss_context_manager():
                 return self.compute_loss(model, self._prepare_inputs(inputs)), None, None
         # A batch without labels goes straight to the model.
         inputs = {name: value for name, value in inputs.items() if name != "index"}
         with named_outputs(self.model):
-            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+            return super().prediction_step(model, inputs, *args, **kwargs)
 
     def _outputs(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:
         inputs = {name: value for name, value in batch.items() if name not in (*_FOR_THE_LOSS, "return_dict")}
@@ -171,8 +170,11 @@ class SocratesTrainer(Trainer):
     def _refuse_copied_labels(self, labels: Tensor, tokens: Tensor | None) -> None:
         """A model of the user's own does not say its kind. Unshifted, it would learn to copy its input."""
         counted = labels != self.criterion.ignore_index
-        comparable = tokens is not None and labels.shape == tokens.shape and counted.any()
-        if comparable and (labels == tokens)[counted].all():
+        if tokens is None or labels.shape != tokens.shape:
+            copied = False
+        else:
+            copied = bool(counted.any() and (labels == tokens)[counted].all())
+        if copied:
             raise ValueError(
                 f"the labels are the input_ids, and {type(self.model).__name__} does not say whether it "
                 "is a causal language model: pass causal=True to shift them, or causal=False"
@@ -194,9 +196,9 @@ class SocratesTrainer(Trainer):
 
     def _router_weight(self) -> float:
         """A mixture of experts adds its load-balancing loss only to a loss of its own."""
-        config = self.model.config.get_text_config()
+        model: Any = self.model
         for name in ("router_aux_loss_coef", "aux_loss_coef"):
-            for owner in (self.model, config):
+            for owner in (model, model.config.get_text_config()):
                 if hasattr(owner, name):
                     return getattr(owner, name)
         raise ValueError("the model returns an aux_loss; give its weight as model.router_aux_loss_coef")
