@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -16,7 +17,8 @@ class RunningTargets:
     def __init__(self, num_samples: int, process_group: Any) -> None:
         if not hasattr(num_samples, "__index__") or num_samples < 1:
             raise ValueError(f"num_samples is {num_samples!r}; it must be the training set's length, or None")
-        self.values = torch.ones(num_samples, dtype=torch.float32, device="cpu")
+        # NumPy asks for huge pages. Without them, ten million shuffled targets miss the TLB at every row.
+        self.values = torch.from_numpy(np.ones(num_samples, np.float32))
         self.agreed = self.values.clone()  # what every rank held after the last sync
         self.group = process_group
         self.rows_since_sync = 0

@@ -43,12 +43,14 @@ class alignas(64) Bins {
 
   INLINE Ints ranking_slot(int score, Floats key, Ints correct, Ints counted) const {
     const int resolution = int(tally.resolution);
+    // Rounded up, so that a key on an edge is in the bin above it.
+    const double bins_per_unit = resolution / (KEY_HIGH - KEY_LOW) * (1 + 0x1p-50);
     float keys[LANES];
     int32_t places[LANES];
     write(keys, min(splat(KEY_HIGH), max(key, splat(KEY_LOW))));
 #pragma GCC unroll 1
     for (int lane = 0; lane < LANES; lane++)
-      places[lane] = std::min(int((keys[lane] - KEY_LOW) * resolution / (KEY_HIGH - KEY_LOW)), resolution - 1);
+      places[lane] = std::min(int((keys[lane] - KEY_LOW) * bins_per_unit), resolution - 1);
     return counted ? 2 * score * resolution + (correct & resolution) + read<Ints>(places) : splat_int(no_ranking());
   }
 
@@ -63,6 +65,13 @@ class alignas(64) Bins {
   Bins(const Tally& t, bool has_idk, int64_t rows)
       : tally(t), idk(has_idk), copies(t.bins <= 32 ? 4 : 1), cells(t.words ? (nowhere() + 1) * copies + PADDING : 0),
         ranking(t.resolution && rows > 4 * t.resolution ? no_ranking() + 1 : 0) {}
+
+  static std::vector<Bins> for_each(int shares, const Tally& tally, bool has_idk, int64_t rows) {
+    std::vector<Bins> all;
+    all.reserve(shares);
+    for (int share = 0; share < shares; share++) all.emplace_back(tally, has_idk, rows / shares);
+    return all;
+  }
 
   void add(const Scan* scans, const Ints* counted, int groups, float scale) {
     Scores each[MOST_GROUPS];

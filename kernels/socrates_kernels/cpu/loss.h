@@ -104,7 +104,7 @@ LossSums loss_rows(const Matrix<const T>& logits, const Batch& batch, const Loss
   const bool needs_total = out.gradient && spec.reduction == MEAN;
   const float factor = needs_total ? float(reduction_factor(spec, total_weight(batch, spec, rows, classes, threads))) : 1;
   std::vector<LossSums> sums(shares);
-  std::vector<Bins> bins(tally.words ? shares : 0, Bins(tally, spec.idk, rows / shares));
+  std::vector<Bins> bins = Bins::for_each(tally.words ? shares : 0, tally, spec.idk, rows);
   if (out.gradient) prefer_huge_pages(out.gradient, rows * columns * sizeof(float));
   if (out.saved) prefer_huge_pages(out.saved, count_planes(spec) * rows * sizeof(float));
   if (moved) prefer_huge_pages(moved, rows * sizeof(float));

@@ -27,7 +27,7 @@ void score_rows(const Matrix<const T>& logits, const int64_t* labels, const Scor
   const bool has_fields = out.prediction || out.correct || out.confidence || out.confidence_key || out.gap_key ||
                           out.idk_key || out.nll || out.brier;
   const int shares = count_shares(logits.rows, logits.columns, threads);
-  std::vector<Bins> bins(shares, Bins(tally, spec.idk, logits.rows / shares));
+  std::vector<Bins> bins = Bins::for_each(shares, tally, spec.idk, logits.rows);
   std::vector<std::pair<int, int64_t>> faults(shares, {-1, 0});
 
   for_each_share(logits.rows, shares, threads, [&](int share, int64_t begin, int64_t end) {

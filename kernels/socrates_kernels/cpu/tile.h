@@ -27,7 +27,7 @@ template <class T>
 int tile_rows(const Matrix<T>& m) {
   // A plane is read in long bursts, but the tile must stay in the second-level cache.
   if (m.planar) return LANES * int(std::clamp<int64_t>((256 << 10) / (sizeof(Floats) * m.columns), 1, MOST_GROUPS));
-  return LANES * int(std::clamp<int64_t>((8 << 10) / (sizeof(Floats) * m.columns), 1, 8));
+  return LANES * int(std::clamp<int64_t>((8 << 10) / (sizeof(Floats) * m.columns), 1, 16));
 }
 
 class Tile {
