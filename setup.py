@@ -11,9 +11,8 @@ from setuptools.errors import CCompilerError
 
 SOURCES = Path("kernels/socrates_kernels/cpu")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
-FLAGS += [
-    "-fno-wrapv"
-]  # Python builds extensions with -fwrapv, which hinders every loop that counts in an int.
+# Python builds extensions with -fwrapv, which hinders every loop that counts in an int.
+FLAGS += ["-fno-wrapv"]
 QUIET = ["-Wno-uninitialized"]  # GCC 12 warns of its own AVX-512 header.
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 INSTRUCTION_SETS = {"baseline": []}

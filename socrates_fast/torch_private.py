@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import Function
+from torch.autograd import Function, Variable
 
 # The public `torch.jit.is_tracing` is a Python function around it, and a step at batch 128 is all host time.
 is_tracing: Callable[[], bool] = torch._C._is_tracing
@@ -16,6 +16,14 @@ graph_is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_ta
 
 # Nothing public tells one backward pass from a later one, which must not use overwritten logits.
 current_backward_pass: Callable[[], int] = torch._C._current_graph_task_id
+
+# Nothing public runs a function when the present backward pass ends.
+after_backward_pass: Callable[[Callable[[], None]], None] = Variable._execution_engine.queue_callback
+
+
+def tensors_sharing_memory(tensor: Tensor) -> int:
+    """Nothing public counts them. The storage's own Python object is one more holder."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
 
 
 def view_base(tensor: Tensor) -> Tensor:

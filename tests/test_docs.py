@@ -1,5 +1,6 @@
-"""The manual's Python runs, and its links lead somewhere."""
+"""The manual's Python and the docstrings' examples run, and its links lead somewhere."""
 
+import doctest
 import re
 from pathlib import Path
 from textwrap import dedent
@@ -9,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = sorted((ROOT / "socrates_fast").rglob("*.py"))
 FENCED = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *``` *$", re.MULTILINE | re.DOTALL)
 
 
@@ -47,6 +49,15 @@ def broken_links(page):
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run(page)
+
+
+@pytest.mark.parametrize(
+    "module",
+    [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in SOURCES if ">>> " in text_of(path)],
+)
+def test_the_docstring_examples_run(module):
+    failed, attempted = doctest.testmod(pytest.importorskip(module.removesuffix(".__init__")))
+    assert attempted > failed == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

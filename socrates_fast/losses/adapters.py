@@ -58,10 +58,8 @@ def add_idk_output(linear: Layer) -> Layer:
             f"add_idk_output takes the model's last nn.Linear or convolution, not {type(linear).__name__}"
         )
     layer: Any = linear
-    settings: dict[str, Any] = {
-        "bias": layer.bias is not None,
-        "device": "meta",
-    }  # So it draws no random numbers.
+    # On the meta device it draws no random numbers.
+    settings: dict[str, Any] = {"bias": layer.bias is not None, "device": "meta"}
     if kind is nn.Linear:
         wider: Any = kind(layer.in_features, layer.out_features + 1, **settings)
     elif layer.groups != 1:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.graph import increment_version
 
 from socrates_fast import torch_private
+from socrates_fast.losses.overwrite import take_over
 from socrates_kernels.interface import fresh_like
 
 
@@ -23,8 +23,11 @@ class _AttachSaved(Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         (logits,) = ctx.saved_tensors
-        kernels, saved, spec, overwrite = ctx.rest
-        gradient = _taken_over(logits) if overwrite and not torch.is_grad_enabled() else fresh_like(logits)
+        kernels, saved, spec, given_up = ctx.rest
+        if given_up is not None and (memory := take_over(logits, given_up)) is not None:
+            logits = gradient = memory
+        else:
+            gradient = fresh_like(logits)
         plain = upstream.resolve_neg() if upstream.is_neg() else upstream
         kernels.loss_backward(logits, saved, plain, spec, gradient)
         return without_second_derivative(gradient, logits, upstream), None
@@ -72,31 +75,3 @@ def scaled(gradient: Tensor, factor: Tensor) -> Tensor:
     if torch_private.graph_is_retained() or torch.is_grad_enabled():
         return gradient * factor
     return gradient if factor.is_cpu and factor.item() == 1 else gradient.mul_(factor)
-
-
-def can_overwrite(logits: Tensor) -> bool:
-    """Whether the logits are dense, belong to no leaf, and are watched by autograd's version check."""
-    return (
-        logits.is_contiguous()
-        and not torch_private.view_base(logits).is_leaf
-        and not torch_private.saved_tensors_are_hooked()
-    )
-
-
-def _taken_over(logits: Tensor) -> Tensor:
-    """The logits' memory. Whatever has saved them now fails, and so does a graph built on them later."""
-    base = torch_private.view_base(logits)
-    output = base.output_nr
-    this_pass = torch_private.current_backward_pass()
-
-    def refuse_later(upstreams: tuple[Tensor | None, ...]) -> None:
-        if upstreams[output] is not None and torch_private.current_backward_pass() != this_pass:
-            raise RuntimeError(
-                "these logits were modified by an inplace operation: a loss with overwrite=True wrote its "
-                "gradient over them. To use them again, leave that option out"
-            )
-
-    assert base.grad_fn is not None
-    base.grad_fn.register_prehook(refuse_later)
-    increment_version(logits)
-    return logits.detach()

@@ -9,7 +9,8 @@ from torch.compiler import is_compiling
 
 from socrates_fast.backends import Backend, backend_for, kernels, resolve, resolve_rows
 from socrates_fast.losses import ops, specs
-from socrates_fast.losses.autograd import attach_gradient, attach_saved, can_overwrite
+from socrates_fast.losses.autograd import attach_gradient, attach_saved
+from socrates_fast.losses.overwrite import give_up
 from socrates_fast.losses.prepare import Layout, check_logits, needs_no_preparing, prepare
 from socrates_fast.losses.values import range_error, with_peaks
 from socrates_fast.rows import as_rows, positions_of
@@ -64,18 +65,18 @@ def fused_loss(
         if spec.mixed:
             batch = with_peaks(backend_kernels, batch, shape[class_dim] - spec.idk)
         learns = rows.requires_grad and torch.is_grad_enabled()
-        overwrite = overwrite and learns and can_overwrite(rows)
+        given_up = give_up(logits, rows) if overwrite and learns else None
         try:
             if (
                 learns
-                and not overwrite
+                and given_up is None
                 and (both := backend_kernels.loss_with_gradient(rows, batch, spec, tally))
             ):
                 return attach_gradient(rows, both)
             loss, saved = backend_kernels.loss_forward(rows, batch, spec, tally)
         except OutOfRange:
             raise range_error(batch, spec, shape[class_dim] - spec.idk, positions) from None
-        loss = attach_saved(rows, (loss, (backend_kernels, saved, spec, overwrite)))
+        loss = attach_saved(rows, (loss, (backend_kernels, saved, spec, given_up)))
     return loss.view(positions) if spec.reduction == NONE and len(positions) != 1 else loss
 
 

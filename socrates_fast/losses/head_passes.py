@@ -16,7 +16,7 @@ from socrates_kernels.interface import NONE, Batch, OutOfRange, Pending, Tally
 
 
 class Gradients(NamedTuple):
-    """Each is empty where nobody needs it. Those of the weight and the bias are summed in float32."""
+    """Each is empty where nobody needs it. All are in float32, so that scaling them rounds nothing."""
 
     hidden: Tensor
     weight: Tensor
@@ -34,7 +34,7 @@ def room_for_gradients(head: Head, wanted: Sequence[bool]) -> Gradients:
     dtype = torch.promote_types(head.dtype, torch.float32)
     for_hidden, for_weight, for_bias = wanted
     return Gradients(
-        head.hidden.new_empty(head.hidden.shape if for_hidden else 0),
+        head.hidden.new_empty(head.hidden.shape if for_hidden else 0, dtype=dtype),
         head.weight.new_empty(head.weight.shape if for_weight else 0, dtype=dtype),
         head.weight.new_empty(head.weight.shape[0] if for_bias else 0, dtype=dtype),
     )

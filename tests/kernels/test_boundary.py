@@ -1,11 +1,14 @@
 """Python and the kernels agree on what crosses between them, and a mismatch is an error."""
 
+from typing import get_args
+
 import pytest
 import torch
 
 from socrates_fast.backends import kernels
 from socrates_fast.loss_table import LOSSES
-from socrates_kernels import cpu, interface
+from socrates_fast.score_table import ROW_SCORES, VIEW_SCORES, Score, ViewScore
+from socrates_kernels import cpu, gpu, interface
 from socrates_kernels.interface import Batch, LossSpec
 
 SPEC = LossSpec("focal", False, interface.MEAN, -100)
@@ -26,6 +29,12 @@ def test_the_same_rules_fields_and_constants(instruction_set):
         **dict(zip(("KEY_LOW", "KEY_HIGH"), interface.KEY_RANGE, strict=True)),
         "BLOCK": cpu.BLOCK,
     }
+
+
+def test_the_tables_agree_with_triton_and_with_the_types():
+    assert tuple(LOSSES) == gpu.RULES
+    assert (get_args(Score), get_args(ViewScore)) == (ROW_SCORES, VIEW_SCORES)
+    assert {f"{name}_key" for name in ROW_SCORES} <= interface.FIELDS.keys()
 
 
 def test_an_unknown_rule_is_an_error(backend, device):

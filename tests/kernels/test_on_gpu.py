@@ -7,7 +7,7 @@ import socrates_fast as sf
 from socrates_fast.verification.findings import TOLERANCES, relative_error
 
 pytestmark = pytest.mark.gpu
-REGIMES = [(128, 11), (128, 101), (100_000, 11), (20_000, 101), (5000, 1001), (600, 32001)]
+REGIMES = [(128, 11), (128, 101), (100_000, 11), (20_000, 101), (5000, 1001), (600, 32001), (8, 128_257)]
 
 
 def batch(rows, columns, dtype=torch.float32):
@@ -55,6 +55,42 @@ def test_many_programs_agree_with_the_oracle(rows, columns):
         results.append(((loss, *torch.autograd.grad(loss, z), criterion.targets), figures))
     assert max(map(relative_error, results[0][0], results[1][0])) < 1e-5
     assert results[0][1] == pytest.approx(results[1][1], abs=1e-6)
+
+
+@pytest.mark.parametrize("shape", [*REGIMES, (4, 21, 128, 128), (3, 151, 63, 65)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_overwriting_changes_no_bit(shape, dtype):
+    logits = torch.empty(shape, device="cuda", dtype=dtype).normal_(0, 3).requires_grad_()
+    labels = logits[:, :-1].argmin(1)
+    index = torch.arange(len(logits), device="cuda")
+
+    def run(z, **options):
+        criterion = sf.SocratesLoss(len(z), label_smoothing=0.1, **options)
+        loss = criterion(z, labels, index)
+        return loss, *torch.autograd.grad(loss, z), criterion.targets
+
+    fresh = run(logits)
+    assert all(
+        relative_error(a, b) < TOLERANCES[a.dtype] for a, b in zip(fresh, run(logits.double()), strict=True)
+    )
+    for _ in range(20):
+        assert all(map(torch.equal, fresh, run(logits.clone(), overwrite=True)))
+
+
+def test_a_fused_head_needs_no_host_sync():
+    hidden = torch.randn(4, 600, 64, device="cuda", requires_grad=True)
+    weight = torch.randn(50_258, 64, device="cuda", requires_grad=True)
+    labels = torch.randint(50_257, (4, 600), device="cuda")
+    labels[:, ::3] = -100
+    index = torch.arange(4, device="cuda")
+    criterion = sf.SocratesLoss(4).cuda()
+    meter = sf.Meter(idk=True, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        criterion.linear(hidden, weight, labels, index, meter=meter).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert meter.compute().n == 1600
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

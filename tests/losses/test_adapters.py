@@ -38,3 +38,23 @@ def test_an_idk_output_keeps_the_classes_and_never_leads(bias):
     sf.gamblers_loss(wider(inputs), torch.zeros(100, dtype=torch.int64)).backward()
     assert wider.weight.grad[-1].any()
     assert linear.weight.grad is None
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv2d(4, 3, 3, stride=2, padding=1, dilation=2, padding_mode="reflect"),
+        nn.ConvTranspose2d(4, 3, 2, stride=2, output_padding=1, bias=False),
+    ],
+    ids=["convolution", "transposed"],
+)
+def test_a_convolution_gains_a_plane(layer):
+    images = torch.randn(2, 4, 8, 8)
+    logits = layer(images)
+    expected = torch.cat([logits, logits.mean(1, keepdim=True)], 1)
+    torch.testing.assert_close(sf.add_idk_output(layer)(images), expected)
+
+
+def test_a_grouped_convolution_is_refused():
+    with pytest.raises(ValueError, match="2 groups"):
+        sf.add_idk_output(nn.Conv2d(4, 4, 1, groups=2))

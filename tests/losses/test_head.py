@@ -93,6 +93,17 @@ def test_under_autocast_and_a_loss_scale(backend, device, head, dtype, tolerance
     assert max(map(relative_error, fused, whole)) < tolerance
 
 
+def test_a_float16_gradient_is_rounded_after_the_loss_scale():
+    hidden = torch.randn(4, 8, dtype=torch.float16, requires_grad=True)
+    weight = 1e-8 * torch.randn(5, 8)
+    labels = torch.arange(4)
+    criterion = sf.FocalLoss()
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = criterion.linear(hidden, weight, labels), criterion(F.linear(hidden, weight), labels)
+    fused, plain = (torch.autograd.grad(2**16 * loss, hidden)[0] for loss in losses)
+    assert relative_error(fused, plain.double()) < 8e-3
+
+
 def test_the_weights_gradient_is_summed_in_float32():
     hidden = torch.ones(4000, WIDTH, dtype=torch.bfloat16)
     weight = torch.zeros(OUTPUTS, WIDTH, dtype=torch.bfloat16, requires_grad=True)

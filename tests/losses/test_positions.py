@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import socrates_fast as sf
 from socrates_fast.rows import as_rows
 from socrates_fast.verification import relative_error
+from socrates_fast.verification.findings import TOLERANCES
 
 # Each takes (2, 5, 3, 4) values, and gives logits, their class_dim, and whether they are read in place.
 LAYOUTS = {
@@ -132,3 +133,36 @@ def test_a_shape_that_fits_no_reading(change, message):
     sound = {"labels": torch.zeros(2, 7).long(), "index": torch.arange(2), "class_dim": -1}
     with pytest.raises(ValueError, match=message):
         sf.socrates_loss(torch.zeros(2, 7, 5), targets=torch.ones(14), **sound | change)
+
+
+@pytest.mark.parametrize("labelling", ["hard", "mixed"])
+def test_pixels_compile(backend, device, labelling):
+    logits = torch.randn(2, 5, 3, 4, device=device, requires_grad=True)
+    labels = torch.randint(4, (2, 3, 4), device=device)
+    if labelling == "mixed":
+        labels = F.one_hot(labels, 4).movedim(-1, 1).float()
+        labels = labels.lerp(labels.flip(0), 0.3)
+    index = torch.tensor([2, 0], device=device)
+
+    def run(wrap):
+        criterion = sf.SocratesLoss(3, backend=backend).to(device)
+        loss = wrap(lambda: criterion(2 * logits, labels, index))()
+        return loss, *torch.autograd.grad(loss, logits), criterion.targets
+
+    torch.compiler.reset()
+    compiled = run(lambda step: torch.compile(step, fullgraph=True, backend="aot_eager"))
+    assert_close(compiled, run(lambda step: step))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_each_width_that_has_code_of_its_own(backend, dtype):
+    if backend != "cpu":
+        pytest.skip("only the C++ kernels are unrolled by width")
+    for columns in range(2, 19):
+        logits = (3 * torch.randn(275, columns)).to(dtype).requires_grad_()
+        labels = torch.randint(columns - 1, (275,))
+        exact = logits.double()
+        (right,) = torch.autograd.grad(sf.reference.gamblers_loss(exact, labels, reduction="sum"), exact)
+        for overwrite in (False, True):
+            loss = sf.gamblers_loss(logits.clone(), labels, reduction="sum", overwrite=overwrite)
+            assert relative_error(*torch.autograd.grad(loss, logits), right) < TOLERANCES[dtype]

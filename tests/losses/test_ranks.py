@@ -106,7 +106,61 @@ def meters_that_differ(rank):
         return str(error)
 
 
+def pixels_change_ranks(rank, per_position):
+    """Two images of two pixels, each of which goes to one rank and then to the other."""
+    criterion = sf.SocratesLoss(4 if per_position else 2)
+    logits = torch.tensor([0.0, 0.0, -30.0]).view(1, 3, 1).repeat(1, 1, 2).requires_grad_()
+    for epoch in range(2):
+        criterion.set_epoch(epoch)
+        image = torch.tensor([(rank + epoch) % 2])
+        index = 2 * image[:, None] + torch.arange(2) if per_position else image
+        criterion(logits, torch.zeros(1, 2, dtype=torch.int64), index)
+    criterion.sync()
+    return criterion.state_dict()["targets"].tolist()
+
+
+class TiedModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding = nn.Embedding(6, 4)
+        self.criterion = sf.SocratesLoss(None)
+
+    def forward(self, tokens):
+        return self.criterion.linear(self.embedding(tokens), self.embedding.weight, 4 - tokens)
+
+
+def a_fused_head_with_no_targets(rank):
+    """How far two steps on half a batch each end from two steps on the whole."""
+    tokens = torch.tensor([[0, 1, 2], [3, 4, 1]])
+    whole = TiedModel()
+    half = TiedModel()
+    for model, rows in ((whole, tokens), (DistributedDataParallel(half), tokens[rank : rank + 1])):
+        for _ in range(2):
+            model(rows).backward()
+    half.criterion.set_epoch(1)
+    return (half.embedding.weight.grad - whole.embedding.weight.grad).abs().max().item()
+
+
+def logits_of_distributed_types(rank):
+    from torch.distributed import _functional_collectives as collectives
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor
+
+    pending = collectives.all_reduce(LOGITS / 2, "sum", dist.group.WORLD)
+    seen = [sf.backend_for(pending), sf.focal_loss(pending, LABELS).item()]
+    try:
+        sf.focal_loss(DTensor.from_local(LOGITS, init_device_mesh("cpu", (2,))), LABELS)
+    except TypeError as error:
+        seen.append(str(error))
+    return seen
+
+
 SCENES = {
+    "positions": (pixels_change_ranks, True),
+    "samples": (pixels_change_ranks, False),
+    "head": (a_fused_head_with_no_targets,),
+    "types": (logits_of_distributed_types,),
     "inside": (samples_change_ranks, True),
     "outside": (samples_change_ranks, False),
     "rising": (a_target_rises_on_one_rank_and_a_padded_sample_goes_to_both,),
@@ -122,7 +176,9 @@ SCENES = {
 
 def work(folder, rank):
     store, seen = (folder / "store").as_uri(), {}
-    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
+    # With no backend named, torch takes gloo where there is no GPU.
+    backend = "gloo" if torch.cuda.is_available() else None
+    dist.init_process_group(backend, store, timedelta(seconds=120), world_size=2, rank=rank)
     for name, (scene, *arguments) in SCENES.items():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -151,6 +207,21 @@ def seen(tmp_path_factory):
 @pytest.mark.parametrize("place", ["inside", "outside"])
 def test_targets_follow_samples_across_ranks(seen, place):
     assert seen[place] == [[approx([0.905] * 4 + [1]), []]] * 2
+
+
+@pytest.mark.parametrize(("unit", "count"), [("positions", 4), ("samples", 2)])
+def test_the_targets_of_pixels_follow_them_too(seen, unit, count):
+    assert seen[unit] == [[approx([0.905] * count), []]] * 2
+
+
+def test_a_fused_head_gives_the_gradient_of_the_whole_batch(seen):
+    assert seen["head"] == [[approx(0, abs=1e-6), []]] * 2
+
+
+def test_logits_with_no_memory_of_their_own_reach_no_kernel(seen):
+    for (backend, loss, message), _ in seen["types"]:
+        assert (backend, loss) == ("reference", approx(sf.focal_loss(LOGITS, LABELS).item()))
+        assert "to_local()" in message
 
 
 def test_a_merge_takes_the_moved_target_whether_it_rose_or_fell(seen):

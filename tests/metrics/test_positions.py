@@ -86,3 +86,15 @@ def test_pnorm(backend, device):
         sf.scores(rows, idk=True).key("pnorm")
     with pytest.raises(ValueError, match="constant for 2 classes"):
         sf.scores(rows[:, :3], idk=True, pnorm=True)
+
+
+def test_intervals_draw_whole_samples():
+    """Fifty copies of each row tell no more than the row does."""
+    logits = torch.randn(40, 3)
+    labels = torch.randint(3, (40,))
+    rows = sf.evaluate(logits, labels, idk=False, bootstrap=50)
+    pixels = sf.evaluate(
+        logits[..., None].repeat(1, 1, 50), labels[:, None].repeat(1, 50), idk=False, bootstrap=50
+    )
+    assert (rows.samples, pixels.samples, pixels.n) == (None, 40, 2000)
+    assert pixels.intervals["accuracy"] == pytest.approx(rows.intervals["accuracy"])

@@ -12,6 +12,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import socrates_fast as sf
 
 ROOT = Path(__file__).parents[2]
 
@@ -71,7 +74,8 @@ WITHOUT_TRITON = """
 import sys, torch
 from torch._subclasses import FakeTensorMode
 
-sys.modules["triton"] = None
+if sys.argv[1] == "Triton is not installed":
+    sys.modules["triton"] = None
 import socrates_fast as sf
 
 def step(device):
@@ -88,9 +92,28 @@ for _ in range(2):
 """
 
 
-def test_with_no_triton_a_gpu_gets_the_oracle_and_one_warning():
-    result = run("-W", "always::UserWarning", "-c", WITHOUT_TRITON, cwd=ROOT)
+@pytest.mark.parametrize("lack", ["Triton is not installed", "Triton needs a C compiler"])
+def test_with_no_triton_a_gpu_gets_the_oracle_and_one_warning(lack):
+    script = ("-W", "always::UserWarning", "-c", WITHOUT_TRITON, lack)
+    result = run(*script, cwd=ROOT, CC="no-such-compiler", TRITON_INTERPRET="0")
     on_cpu, *on_gpu = result.stdout.splitlines()
     assert on_cpu == "cpu 0.173287"
     assert on_gpu == ["reference 0.173287" if torch.cuda.is_available() else "reference"] * 2
-    assert result.stderr.count("Triton is not installed") == 1
+    assert result.stderr.count(lack) == 1
+
+
+def test_the_oracle_uses_nothing_that_apples_gpus_lack():
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), named=None):
+            result = operator(*arguments, **(named or {}))
+            used.add((operator.__name__.partition(".")[0], getattr(result, "dtype", None)))
+            return result
+
+    used = set()
+    logits = torch.randn(2, 5, 3, requires_grad=True)
+    criterion = sf.SocratesLoss(2, label_smoothing=0.1, weight=torch.ones(4), backend="reference")
+    with Watch():
+        criterion(logits, torch.zeros(2, 3, dtype=torch.int64), torch.arange(2)).backward()
+    assert ("scatter_reduce", torch.int32) in used
+    assert ("scatter_reduce", torch.int64) not in used
+    assert not [name for name, dtype in used if dtype == torch.float64 or name == "_assert_async"]

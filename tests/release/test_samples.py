@@ -79,6 +79,11 @@ def test_a_loss_goes_on_from_its_state(figures, name):
     assert_holds(criterion(*inputs.batch(2)).item(), figures["losses"][name])
 
 
+def test_a_loss_that_was_pickled_whole_goes_on(figures):
+    criterion = torch.load("criterion.pickle", weights_only=False)
+    assert_holds(criterion(*inputs.batch(2)).item(), figures["losses"]["SocratesLoss"])
+
+
 def test_the_hugging_face_trainer_goes_on_from_its_state(figures):
     transformers = pytest.importorskip("transformers")
     from socrates_fast.integrations.huggingface import SocratesTrainer

@@ -53,6 +53,7 @@ def write_loss(name, out):
     criterion(*inputs.batch(1))
     torch.save(criterion.state_dict(), out / f"{name}.pt")
     if name == "SocratesLoss":
+        torch.save(criterion, out / "criterion.pickle")
         write_trainer_state(criterion, out)
     return criterion(*inputs.batch(2)).item()
 

@@ -68,7 +68,9 @@ def test_the_portable_pnorm_is_its_definition():
     got = portable_scores(logits, idk=True, kind="logits", temperature=1.7, pnorm=True).pnorm_key
     for key, row in zip(got, logits[:, :3].double(), strict=True):
         centred = row[row.isfinite()] - row[row.isfinite()].mean()
-        assert key.sigmoid() == pytest.approx((centred.max() / centred.norm(5)).nan_to_num(), abs=1e-6)
+        assert key.sigmoid().item() == pytest.approx(
+            (centred.max() / centred.norm(5)).nan_to_num().item(), abs=1e-6
+        )
     wide = torch.eye(1000)[:1] + 1e-3 * torch.randn(1, 1000)
     expected = sf.scores(wide.double(), idk=False, pnorm=True).pnorm_key.float()
     got = portable_scores(wide, idk=False, kind="logits", temperature=1, pnorm=True).pnorm_key

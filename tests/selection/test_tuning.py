@@ -17,9 +17,9 @@ def test_auto_leaves_confidence_only_for_a_clearly_better_score():
     assert simulate_tuned(Population(1), 2000, 0.2, fits, score="auto")[1]["confidence"] >= 0.9 * fits
 
 
-@pytest.mark.parametrize("shape", [(2000,), (400, 5)])
+@pytest.mark.parametrize("shape", [(6000,), (1200, 5)])
 def test_the_samples_that_tune_do_not_certify(shape):
-    logits, labels = Population(8).draw(np.random.default_rng(0), 2000)
+    logits, labels = Population(8).draw(np.random.default_rng(0), 6000)
     logits = logits.reshape(*shape, -1)
     labels = labels.reshape(shape)
     options = {"idk": True, "risk": 0.2, "class_dim": -1}
