@@ -65,8 +65,7 @@ def add_rows(
         counts = counted[part].to(device)
         rows = reference.row_scores(z, y, idk=spec.idk, temperature=spec.temperature)
         fields = rows._asdict()
-        if "pnorm_key" in keep:
-            fields["pnorm_key"] = reference.pnorm_key(z, idk=spec.idk)
+        fields |= {name: getattr(reference, name)(z, idk=spec.idk) for name in keep if name not in fields}
         fields = {name: x.to(dtype) if x.is_floating_point() else x for name, x in fields.items()}
         if dtype == torch.float64:
             fields |= {

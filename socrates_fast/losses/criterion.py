@@ -65,6 +65,11 @@ class Criterion(ModuleWithOwnState):
     def _rule(self) -> str:
         raise NotImplementedError
 
+    @property
+    def idk(self) -> bool:
+        """Whether it takes the last column for an idk output."""
+        return self._learning.idk
+
     def forward(
         self, logits: Tensor, labels: Tensor, index: Tensor | None = None, *, meter: MeterSink | None = None
     ) -> Tensor:

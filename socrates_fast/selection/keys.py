@@ -17,9 +17,12 @@ def is_sound(values: Tensor, kind: Kind) -> Tensor:
 
 
 def portable_scores(
-    values: Tensor, *, idk: bool, kind: Kind, temperature: float, pnorm: bool = False
+    values: Tensor, *, idk: bool, kind: Kind, temperature: float, score: str = "confidence"
 ) -> Scores:
-    """`sf.scores` over the last dimension, with no check of the values: a NaN row has NaN keys."""
+    """`sf.scores` over the last dimension, with no check of the values: a NaN row has NaN keys.
+
+    A key that is computed only on request is there if it is that of `score`.
+    """
     values = widened(values)
     logits = values.log() if kind == "probs" else values
     real = logits[..., :-1] if idk else logits
@@ -42,7 +45,7 @@ def portable_scores(
         gap_key=gap_key,
         idk_key=idk_key,
     )
-    if pnorm:
+    if score == "pnorm":
         scanned.pnorm_key = _pnorm_key(real - top, is_top)
     return scanned
 

@@ -313,7 +313,7 @@ class Selector(nn.Module):
         over_views = self.score in VIEW_SCORES
         rows = logits if over_views or logits.ndim == 2 else logits.movedim(self.class_dim, -1)
         scanned = portable_scores(
-            rows, idk=self.idk, kind=self.kind, temperature=self.temperature, pnorm=self.score == "pnorm"
+            rows, idk=self.idk, kind=self.kind, temperature=self.temperature, score=self.score
         )
         sound = is_sound(rows, self.kind)
         if over_views:

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
-from torch.utils.checkpoint import checkpoint
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import socrates_fast as sf
 

@@ -65,15 +65,15 @@ def test_it_accepts_the_rows_that_it_was_fitted_to_also_after_loading(score, tar
 
 def test_the_portable_pnorm_is_its_definition():
     logits = torch.cat([hard_rows(), torch.tensor([[2.0, 2, 2, 0], [3, -math.inf, 1, 0]])])
-    got = portable_scores(logits, idk=True, kind="logits", temperature=1.7, pnorm=True).pnorm_key
+    got = portable_scores(logits, idk=True, kind="logits", temperature=1.7, score="pnorm").pnorm_key
     for key, row in zip(got, logits[:, :3].double(), strict=True):
         centred = row[row.isfinite()] - row[row.isfinite()].mean()
         assert key.sigmoid().item() == pytest.approx(
             (centred.max() / centred.norm(5)).nan_to_num().item(), abs=1e-6
         )
     wide = torch.eye(1000)[:1] + 1e-3 * torch.randn(1, 1000)
-    expected = sf.scores(wide.double(), idk=False, pnorm=True).pnorm_key.float()
-    got = portable_scores(wide, idk=False, kind="logits", temperature=1, pnorm=True).pnorm_key
+    expected = sf.scores(wide.double(), idk=False, score="pnorm").pnorm_key.float()
+    got = portable_scores(wide, idk=False, kind="logits", temperature=1, score="pnorm").pnorm_key
     torch.testing.assert_close(got, expected)
 
 

@@ -12,9 +12,8 @@ from transformers import Trainer, TrainerCallback
 from socrates_fast.integrations.huggingface.head import plain_head, tapped
 from socrates_fast.integrations.huggingface.models import has_idk_token, is_causal, named_outputs
 from socrates_fast.integrations.huggingface.state import read_state, write_state
-from socrates_fast.losses import FocalLoss, GamblersLoss, SATLoss, SocratesLoss
+from socrates_fast.losses.criterion import Criterion
 
-Criterion = SocratesLoss | SATLoss | GamblersLoss | FocalLoss
 Batch = dict[str, Any]
 
 _FOR_THE_LOSS = ("labels", "shift_labels", "index")
@@ -58,7 +57,7 @@ class SocratesTrainer(Trainer):
         # These keep the head's weight in pieces or in copies, outside the model's own forward.
         scattered = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.args.n_gpu > 1
         self._fuse_head = fuse_head and self.causal and not scattered
-        if is_causal(self.model) and not isinstance(criterion, FocalLoss) and not has_idk_token(self.model):
+        if is_causal(self.model) and criterion.idk and not has_idk_token(self.model):
             warnings.warn(
                 "the loss takes the vocabulary's last token for idk; add one with add_idk_label(model)",
                 stacklevel=2,
