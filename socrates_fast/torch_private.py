@@ -22,8 +22,9 @@ after_backward_pass: Callable[[Callable[[], None]], None] = Variable._execution_
 
 
 def tensors_sharing_memory(tensor: Tensor) -> int:
-    """Nothing public counts them. The storage's own Python object is one more holder."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
+    """Nothing public counts them. The storage's own Python object is one more holder while it is alive."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def view_base(tensor: Tensor) -> Tensor:

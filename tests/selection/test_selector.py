@@ -72,7 +72,7 @@ def test_the_portable_pnorm_is_its_definition():
             (centred.max() / centred.norm(5)).nan_to_num().item(), abs=1e-6
         )
     wide = torch.eye(1000)[:1] + 1e-3 * torch.randn(1, 1000)
-    expected = sf.scores(wide.double(), idk=False, score="pnorm").pnorm_key.float()
+    expected = sf.scores(wide.double(), idk=False, pnorm=True).pnorm_key.float()
     got = portable_scores(wide, idk=False, kind="logits", temperature=1, score="pnorm").pnorm_key
     torch.testing.assert_close(got, expected)
 
