@@ -34,11 +34,13 @@ class BuildKernels(build_ext):
         openmp = ["-fopenmp"] if sys.platform == "linux" else []
         flags = extension.extra_compile_args
         try:
-            extension.extra_compile_args, extension.extra_link_args = flags + openmp, openmp
+            extension.extra_compile_args = flags + openmp
+            extension.extra_link_args = openmp
             build_ext.build_extension(builder, extension)
         except CCompilerError:
             self.warn(f"building {extension.name} without OpenMP: it will use one thread")
-            extension.extra_compile_args, extension.extra_link_args = flags, []
+            extension.extra_compile_args = flags
+            extension.extra_link_args = []
             build_ext.build_extension(builder, extension)
 
 

@@ -12,13 +12,16 @@ torch.manual_seed(0)
 model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
 
 # A stand-in for your data: small crops of scikit-learn's two photographs, in two of ImageNet's classes.
-PALACE, DAISY = 698, 985
+PALACE = 698
+DAISY = 985
 photos = [torch.tensor(photo).permute(2, 0, 1) / 255 for photo in load_sample_images().images]
 normalize = v2.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
 crop = v2.Compose([v2.RandomResizedCrop(64, scale=(0.1, 0.5)), normalize])
 crops = torch.stack([crop(photo) for _ in range(48) for photo in photos])
 classes = torch.tensor([PALACE, DAISY] * 48)
-train_set, val_images, val_labels = TensorDataset(crops[:64], classes[:64]), crops[64:], classes[64:]
+train_set = TensorDataset(crops[:64], classes[:64])
+val_images = crops[64:]
+val_labels = classes[64:]
 
 with torch.no_grad():
     pretrained_logits = model(val_images)

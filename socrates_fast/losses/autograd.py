@@ -25,7 +25,8 @@ class _AttachSaved(Function):
         (logits,) = ctx.saved_tensors
         kernels, saved, spec, given_up = ctx.rest
         if given_up is not None and (memory := take_over(logits, given_up)) is not None:
-            logits = gradient = memory
+            logits = memory
+            gradient = memory
         else:
             gradient = fresh_like(logits)
         plain = upstream.resolve_neg() if upstream.is_neg() else upstream

@@ -89,7 +89,8 @@ class Trainer:
         if self.mix is not None:
             self.mix.draw(int(shared))
 
-        rate = self.optimizer.param_groups[0]["lr"] = self.config.learning_rate(epoch)
+        rate = self.config.learning_rate(epoch)
+        self.optimizer.param_groups[0]["lr"] = rate
         self.method.train()
         self.method.set_epoch(epoch)
         if self.replayed is not None:

@@ -125,7 +125,8 @@ def test_two_ranks(two_ranks):
 
 
 if __name__ == "__main__":
-    folder, ranks = Path(sys.argv[1]), {"devices": 2, "strategy": "ddp"}
+    folder = Path(sys.argv[1])
+    ranks = {"devices": 2, "strategy": "ddp"}
     unbroken, resumed = unbroken_and_resumed(folder / "epochs", precision="bf16-mixed", **ranks)
     fit(
         frozen(),

@@ -52,8 +52,10 @@ def exercise(device, dtypes, backend, shapes=SHAPES, pixels=PIXELS):
             continue  # Each would compile kernels of its own.
         logits = torch.randn(rows, columns, device=device).to(dtype)
         logits = (logits.T.contiguous().T if transposed else logits).requires_grad_()
-        labels, index = torch.randint(columns - 1, (rows,), device=device), torch.arange(rows, device=device)
-        weight, meter = torch.rand(columns - 1, device=device), sf.Meter(idk=True)
+        labels = torch.randint(columns - 1, (rows,), device=device)
+        index = torch.arange(rows, device=device)
+        weight = torch.rand(columns - 1, device=device)
+        meter = sf.Meter(idk=True)
         criterion = sf.SocratesLoss(rows, variant="authors", weight=weight, reduction="none", backend=backend)
         criterion(logits, labels, index // 2, meter=meter).sum().backward()
         sf.softmax(logits, backend=backend).backward(logits.detach())
@@ -61,7 +63,8 @@ def exercise(device, dtypes, backend, shapes=SHAPES, pixels=PIXELS):
         exercise_the_rest(logits, labels, backend)
 
         logits.detach()[-1] = torch.nan
-        labels[0], index[-1] = 2**40, -(2**40)
+        labels[0] = 2**40
+        index[-1] = -(2**40)
         with suppress(ValueError):  # On a GPU the loss is NaN instead.
             assert criterion(logits, labels, index).isnan().any()
         with pytest.raises(ValueError, match="row 0"):

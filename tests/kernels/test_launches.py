@@ -43,7 +43,8 @@ def test_a_meter_adds_one_launch_and_no_read_of_the_logits(launched):
 
 
 def test_batch_sizes_epochs_and_losses_share_four_compiled_kernels(launched):
-    weight, common = torch.rand(10, device=DEVICE), {"warmup_epochs": 1, "backend": "triton"}
+    weight = torch.rand(10, device=DEVICE)
+    common = {"warmup_epochs": 1, "backend": "triton"}
     criteria = [
         sf.SocratesLoss(300, **common),
         sf.SATLoss(300, weight=weight, reduction="none", **common),
@@ -57,13 +58,12 @@ def test_batch_sizes_epochs_and_losses_share_four_compiled_kernels(launched):
 
 
 def test_every_kernel_runs_on_a_wide_row():
-    logits, labels = (
-        torch.randn(3, 1001, device=DEVICE).bfloat16(),
-        torch.tensor([0, 500, 999], device=DEVICE),
-    )
+    logits = torch.randn(3, 1001, device=DEVICE).bfloat16()
+    labels = torch.tensor([0, 500, 999], device=DEVICE)
     results = {}
     for backend, z in (("triton", logits.clone()), ("reference", logits.double())):
-        criterion, meter = sf.SocratesLoss(3, variant="authors", backend=backend), sf.Meter(idk=True)
+        criterion = sf.SocratesLoss(3, variant="authors", backend=backend)
+        meter = sf.Meter(idk=True)
         loss = criterion(z.requires_grad_(), labels, torch.arange(3, device=DEVICE), meter=meter)
         (loss + sf.softmax(z, backend=backend)[:, 7].sum()).backward()
         results[backend] = (

@@ -17,7 +17,8 @@ def batch(rows, columns, dtype=torch.float32):
 
 @pytest.mark.parametrize(("rows", "columns"), REGIMES)
 def test_duplicate_indices_all_read_the_old_target_and_one_update_is_kept(rows, columns):
-    (logits, labels), index = batch(rows, columns), torch.arange(rows, device="cuda") % 3
+    logits, labels = batch(rows, columns)
+    index = torch.arange(rows, device="cuda") % 3
     before = torch.tensor([0.2, 0.5, 0.9], device="cuda")
     own = before[index]
     expected = sf.socrates_loss(logits, labels, own, reduction="none")
@@ -29,10 +30,12 @@ def test_duplicate_indices_all_read_the_old_target_and_one_update_is_kept(rows, 
 
 @pytest.mark.parametrize(("rows", "columns"), REGIMES)
 def test_the_same_input_gives_the_same_bits(rows, columns):
-    (logits, labels), index = batch(rows, columns), torch.randperm(rows, device="cuda")
+    logits, labels = batch(rows, columns)
+    index = torch.randperm(rows, device="cuda")
 
     def run():
-        criterion, meter = sf.SocratesLoss(rows, variant="authors"), sf.Meter(idk=True)
+        criterion = sf.SocratesLoss(rows, variant="authors")
+        meter = sf.Meter(idk=True)
         loss = criterion(logits, labels, index, meter=meter)
         return (loss, *torch.autograd.grad(loss, logits), criterion.targets), meter.compute().to_dict()
 
@@ -45,12 +48,15 @@ def test_the_same_input_gives_the_same_bits(rows, columns):
 
 @pytest.mark.parametrize(("rows", "columns"), REGIMES)
 def test_many_programs_agree_with_the_oracle(rows, columns):
-    (logits, labels), index = batch(rows, columns), torch.randperm(rows, device="cuda")
+    logits, labels = batch(rows, columns)
+    index = torch.randperm(rows, device="cuda")
     labels[::2] = logits[::2, :-1].argmax(1)
     results = []
     for z in (logits, logits.double()):
-        criterion, meter = sf.SocratesLoss(rows, variant="authors"), sf.Meter(idk=True)
-        loss, report = criterion(z, labels, index, meter=meter), meter.compute()
+        criterion = sf.SocratesLoss(rows, variant="authors")
+        meter = sf.Meter(idk=True)
+        loss = criterion(z, labels, index, meter=meter)
+        report = meter.compute()
         figures = [report.accuracy, report.nll, report.brier, report.mean_idk, report.accuracy_with_idk]
         results.append(((loss, *torch.autograd.grad(loss, z), criterion.targets), figures))
     assert max(map(relative_error, results[0][0], results[1][0])) < 1e-5
@@ -104,12 +110,11 @@ def test_a_half_precision_gradient_is_rounded_once_to_nearest(dtype):
 
 @pytest.mark.parametrize(("rows", "columns"), [(128, 11), (5000, 1001)])
 def test_no_host_sync(rows, columns):
-    (logits, labels), index = batch(rows, columns), torch.arange(rows, device="cuda")
-    criterion, meter, of_probs = (
-        sf.SocratesLoss(rows).cuda(),
-        sf.Meter(idk=True),
-        sf.Meter(idk=True, kind="probs"),
-    )
+    logits, labels = batch(rows, columns)
+    index = torch.arange(rows, device="cuda")
+    criterion = sf.SocratesLoss(rows).cuda()
+    meter = sf.Meter(idk=True)
+    of_probs = sf.Meter(idk=True, kind="probs")
     torch.cuda.set_sync_debug_mode("error")
     try:
         criterion.set_epoch(0)
@@ -126,9 +131,12 @@ def test_no_host_sync(rows, columns):
 @pytest.mark.parametrize("rows", [1, 300])
 def test_a_replayed_graph_moves_the_targets_and_fills_the_meter(rows):
     logits = torch.tensor([[0.0, 0.0, -30.0]] * rows, device="cuda", requires_grad=True)
-    labels, index = torch.zeros(rows, dtype=torch.int64, device="cuda"), torch.arange(rows, device="cuda")
-    criterion, meter = sf.SocratesLoss(rows).cuda(), sf.Meter(idk=True)
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    labels = torch.zeros(rows, dtype=torch.int64, device="cuda")
+    index = torch.arange(rows, device="cuda")
+    criterion = sf.SocratesLoss(rows).cuda()
+    meter = sf.Meter(idk=True)
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         criterion(logits, labels, index, meter=meter).backward()

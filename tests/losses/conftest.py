@@ -35,7 +35,8 @@ def any_loss(request, backend):
             return sf.sat_loss(logits, labels, targets, backend=backend, **options)
         return sf.socrates_loss(logits, labels, targets, variant=request.param, backend=backend, **options)
 
-    call.name, call.idk = request.param, request.param != "focal"
+    call.name = request.param
+    call.idk = request.param != "focal"
     return call
 
 

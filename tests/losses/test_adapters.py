@@ -30,7 +30,8 @@ def test_a_stream_has_no_positions():
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_an_idk_output_keeps_the_classes_and_never_leads(bias):
-    linear, inputs = nn.Linear(4, 3, bias, dtype=torch.float64), torch.randn(100, 4, dtype=torch.float64)
+    linear = nn.Linear(4, 3, bias, dtype=torch.float64)
+    inputs = torch.randn(100, 4, dtype=torch.float64)
     wider = sf.add_idk_output(linear)
     torch.testing.assert_close(wider(inputs)[:, :3], linear(inputs))
     assert torch.equal(wider(inputs).argmax(1), linear(inputs).argmax(1))

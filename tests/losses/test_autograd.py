@@ -10,8 +10,12 @@ import socrates_fast as sf
 
 @pytest.mark.parametrize("width", [3, 131])
 def test_logits_shared_with_another_loss_and_two_backwards(backend, device, tensor, width):
-    logits, labels, t = torch.randn(3, width, device=device), tensor([0, 1, 0]), tensor([1.0] * 3)
-    original, exact, exact_t = logits.clone(), logits.double().requires_grad_(), t.double()
+    logits = torch.randn(3, width, device=device)
+    labels = tensor([0, 1, 0])
+    t = tensor([1.0] * 3)
+    original = logits.clone()
+    exact = logits.double().requires_grad_()
+    exact_t = t.double()
     (sf.reference.socrates_loss(exact, labels, exact_t) + exact.square().mean()).backward()
 
     loss = logits.requires_grad_().square().mean() + sf.socrates_loss(logits, labels, t, backend=backend)
@@ -26,7 +30,8 @@ def test_logits_shared_with_another_loss_and_two_backwards(backend, device, tens
 
 def test_two_forwards_then_both_backwards(stateful, device, tensor):
     def gradients(backward_at_once):
-        criterion, found = stateful(2), []
+        criterion = stateful(2)
+        found = []
         for logits in torch.linspace(-2, 3, 12, device=device).cos().view(2, 2, 3):
             loss = criterion(logits.requires_grad_(), tensor([0, 1]), tensor([1, 0]))
             found.append(torch.autograd.grad(loss, logits) if backward_at_once else (loss, logits))
@@ -54,7 +59,10 @@ def test_the_loss_can_be_changed_in_place(any_loss, tensor, row_a):
 
 def test_reusing_the_label_and_index_buffers_is_harmless_or_an_error(backend, tensor, row_a):
     def gradient(reuse):
-        labels, index, t, weight = tensor([0]), tensor([0]), tensor([0.5, 0.5]), tensor([2.0, 1.0])
+        labels = tensor([0])
+        index = tensor([0])
+        t = tensor([0.5, 0.5])
+        weight = tensor([2.0, 1.0])
         loss = sf.socrates_loss(row_a, labels, t, index, weight=weight, reduction="sum", backend=backend)
         for buffer in (labels, index, t, weight) if reuse else ():
             buffer.fill_(10**6)
@@ -86,7 +94,8 @@ def test_moving_the_targets_is_seen_by_autograd(backend, tensor, row_a):
 
 
 def test_a_checkpointed_model_moves_the_targets_once(stateful, step_s):
-    criterion, (logits, labels, index) = stateful(1), step_s
+    criterion = stateful(1)
+    logits, labels, index = step_s
     criterion(
         checkpoint(torch.mul, logits, logits.new_ones(3), use_reentrant=False), labels, index
     ).backward()

@@ -22,7 +22,8 @@ def refused(call, device, message, t):
 @pytest.mark.parametrize("label", [-1, 2, 3, -101, 2**32, -(2**32), 2**63 - 1, -(2**63)])
 @pytest.mark.parametrize("rows", [3, 300])
 def test_a_label_out_of_range(backend, device, label, rows):
-    logits, t = torch.zeros(rows, 3, device=device), torch.ones(rows, device=device)
+    logits = torch.zeros(rows, 3, device=device)
+    t = torch.ones(rows, device=device)
     labels = torch.zeros(rows, dtype=torch.int64, device=device)
     labels[-2] = label
     message = f"label {label} in row {rows - 2} is {'the idk column' if label == 2 else 'out of range'}"
@@ -56,7 +57,8 @@ def test_no_targets_to_index(backend, device, tensor, row_a):
 def test_a_refused_batch_leaves_the_meter_alone(backend, device, tensor, row_a):
     if device != "cpu":
         pytest.skip("a GPU refuses nothing")
-    meter, criterion = sf.Meter(idk=True), sf.SocratesLoss(2, backend=backend)
+    meter = sf.Meter(idk=True)
+    criterion = sf.SocratesLoss(2, backend=backend)
     criterion(row_a, tensor([0]), tensor([0]), meter=meter)
     with pytest.raises(ValueError, match="index 2"):
         criterion(row_a.expand(2, 3), tensor([0, 0]), tensor([1, 2]), meter=meter)
@@ -144,7 +146,8 @@ def test_a_backend_asked_for_by_name_never_falls_back(name):
 @pytest.mark.parametrize("disguise", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr], ids=["coo", "csr"])
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_logits_with_no_plain_memory_never_reach_a_kernel(backend, device, tensor, disguise):
-    logits, labels = disguise(torch.eye(2, 300, device=device)), tensor([0, 1])
+    logits = disguise(torch.eye(2, 300, device=device))
+    labels = tensor([0, 1])
     for call in (
         lambda: sf.focal_loss(logits, labels, backend=backend),
         lambda: sf.softmax(logits, backend=backend),

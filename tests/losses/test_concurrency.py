@@ -25,8 +25,10 @@ def in_threads(work, tasks):
 
 
 def everything(logits, backend="auto"):
-    logits, index = logits.detach().requires_grad_(), torch.arange(len(logits), device=logits.device)
-    criterion, labels = sf.SocratesLoss(len(logits), backend=backend), index % 2
+    index = torch.arange(len(logits), device=logits.device)
+    logits = logits.detach().requires_grad_()
+    criterion = sf.SocratesLoss(len(logits), backend=backend)
+    labels = index % 2
     loss = criterion(logits, labels, index)
     report = sf.evaluate(logits, labels, idk=True, backend=backend)
     return loss.detach(), *torch.autograd.grad(loss, logits), criterion.targets, report.ece, report.aurc
@@ -41,8 +43,10 @@ def test_threads_get_the_bits_that_one_gets(backend, device):
 
 @pytest.mark.parametrize("through_a_loss", [False, True])
 def test_threads_share_a_meter(through_a_loss):
-    meter, criterion = sf.Meter(idk=True, bins=2000, resolution=1), sf.GamblersLoss()
-    logits, labels = torch.randn(4000, 3), torch.zeros(4000, dtype=torch.int64)
+    meter = sf.Meter(idk=True, bins=2000, resolution=1)
+    criterion = sf.GamblersLoss()
+    logits = torch.randn(4000, 3)
+    labels = torch.zeros(4000, dtype=torch.int64)
 
     def work(_):
         for _ in range(100):
@@ -54,7 +58,8 @@ def test_threads_share_a_meter(through_a_loss):
 
 
 def test_threads_share_a_criterion():
-    criterion, logits = sf.SocratesLoss(400), torch.tensor([[0.0, 0.0, -30.0]] * 100)
+    criterion = sf.SocratesLoss(400)
+    logits = torch.tensor([[0.0, 0.0, -30.0]] * 100)
 
     def work(index):
         for _ in range(20):

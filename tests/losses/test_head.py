@@ -10,7 +10,8 @@ import socrates_fast as sf
 from socrates_fast import chunks
 from socrates_fast.verification import relative_error
 
-WIDTH, OUTPUTS = 4, 7
+WIDTH = 4
+OUTPUTS = 7
 each_backend = pytest.mark.parametrize("backend", ["reference", "cpu", "triton"], indirect=True)
 
 

@@ -38,7 +38,8 @@ def test_strided_logits(backend, device, tensor, layout, width, dtype):
     upstream = torch.randn(width, 3, device=device).to(view.dtype).T
 
     def results(logits):
-        logits, t = logits.detach().requires_grad_(), tensor([0.5, 0.7, 1.0])
+        logits = logits.detach().requires_grad_()
+        t = tensor([0.5, 0.7, 1.0])
         loss = sf.socrates_loss(logits, tensor([0, 9, 4]), t, variant="authors", backend=backend)
         p = sf.softmax(logits, backend=backend)
         keys = sf.scores(logits, idk=True, backend=backend).idk_key
@@ -63,8 +64,10 @@ def test_offsets_beyond_32_bits(backend, device, tensor, strides):
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8], ids=str)
 def test_strided_labels_index_and_targets_of_any_integer_type(backend, device, tensor, dtype):
     logits = torch.randn(3, 11, device=device, requires_grad=True)
-    pairs, table = tensor([[9, 3], [0, 0], [5, 2]], dtype=dtype), torch.rand(4, 2, device=device)
-    plain_t, untouched = table[:, 1].clone(), table[:, 0].clone()
+    pairs = tensor([[9, 3], [0, 0], [5, 2]], dtype=dtype)
+    table = torch.rand(4, 2, device=device)
+    plain_t = table[:, 1].clone()
+    untouched = table[:, 0].clone()
     plain = sf.sat_loss(logits, tensor([9, 0, 5]), plain_t, tensor([3, 0, 2]), backend=backend)
     strided = sf.sat_loss(logits, pairs[:, 0], table[:, 1], pairs[:, 1], backend=backend)
     assert torch.equal(strided, plain)
@@ -101,7 +104,8 @@ def test_the_default_dtype_and_device_change_nothing(backend, tensor, step_s):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_another_gpu_than_the_current():
     logits = torch.tensor([[0.0, 0.0, -30.0]], device="cuda:1", requires_grad=True)
-    zero, criterion = torch.tensor([0], device="cuda:1"), sf.SocratesLoss(1)
+    zero = torch.tensor([0], device="cuda:1")
+    criterion = sf.SocratesLoss(1)
     with torch.cuda.device(0):
         criterion(logits, zero, zero).backward()
         assert sf.calibration(logits, zero, idk=True).ece == pytest.approx(0.5)

@@ -26,7 +26,8 @@ class Model(nn.Module):
 
     def __init__(self, criterion=None):
         super().__init__()
-        self.row, self.criterion = nn.Parameter(torch.tensor([[0.0, 0.0, -30.0]])), criterion
+        self.row = nn.Parameter(torch.tensor([[0.0, 0.0, -30.0]]))
+        self.criterion = criterion
         self.register_buffer("steps", torch.zeros(()))
 
     def forward(self, labels, index):
@@ -41,7 +42,8 @@ def step(criterion, *samples):
 
 def samples_change_ranks(rank, inside):
     criterion = sf.SocratesLoss(5)
-    model, labels = DistributedDataParallel(Model(criterion if inside else None)), torch.tensor([0])
+    model = DistributedDataParallel(Model(criterion if inside else None))
+    labels = torch.tensor([0])
     for epoch in range(2):
         criterion.set_epoch(epoch)
         for index in torch.tensor([[0], [2]]) + (rank + epoch + 1) % 2:
@@ -70,7 +72,8 @@ def forgetting_to_sync(rank, save):
 
 def one_rank_works_alone(rank):
     """Only `sync` communicates, so this would hang if anything else did."""
-    criterion, meter = sf.SocratesLoss(9), sf.Meter(idk=True)
+    criterion = sf.SocratesLoss(9)
+    meter = sf.Meter(idk=True)
     if rank == 0:
         criterion.load_state_dict(criterion.state_dict())
         criterion(LOGITS, LABELS, torch.arange(3), meter=meter)
@@ -79,7 +82,8 @@ def one_rank_works_alone(rank):
 
 def a_group_of_one(rank):
     group = [dist.new_group([each]) for each in range(2)][rank]
-    criterion, meter = sf.SocratesLoss(2, process_group=group), sf.Meter(idk=True, process_group=group)
+    criterion = sf.SocratesLoss(2, process_group=group)
+    meter = sf.Meter(idk=True, process_group=group)
     step(criterion, rank)
     meter.update(LOGITS, LABELS)
     criterion.sync()
@@ -88,7 +92,9 @@ def a_group_of_one(rank):
 
 
 def meter_of(rank, cut):
-    meter, rows, seen = sf.Meter(idk=True), (slice(cut), slice(cut, None))[rank], []
+    meter = sf.Meter(idk=True)
+    rows = (slice(cut), slice(cut, None))[rank]
+    seen = []
     for update in (True, False, True):
         if update and len(LABELS[rows]):
             meter.update(LOGITS[rows], LABELS[rows])
@@ -175,7 +181,8 @@ SCENES = {
 
 
 def work(folder, rank):
-    store, seen = (folder / "store").as_uri(), {}
+    store = (folder / "store").as_uri()
+    seen = {}
     # With no backend named, torch takes gloo where there is no GPU.
     backend = "gloo" if torch.cuda.is_available() else None
     dist.init_process_group(backend, store, timedelta(seconds=120), world_size=2, rank=rank)
@@ -191,7 +198,8 @@ def work(folder, rank):
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
     """By scene, each rank's result and its warnings."""
-    folder, environment = tmp_path_factory.mktemp("ranks"), os.environ | {"OMP_NUM_THREADS": "1"}
+    folder = tmp_path_factory.mktemp("ranks")
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
     environment["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     ranks = [subprocess.Popen([sys.executable, __file__, folder, rank], env=environment) for rank in "01"]

@@ -32,7 +32,9 @@ def test_an_entropy_of_masked_columns_is_as_in_torch(backend, tensor):
 @pytest.mark.parametrize("width", [3, 259])
 def test_a_row_with_no_softmax_is_nan_and_spares_the_others(backend, device, width):
     logits = torch.randn(5, width, device=device)
-    logits[0, -1], logits[2, 1], logits[3] = math.nan, math.inf, -math.inf
+    logits[0, -1] = math.nan
+    logits[2, 1] = math.inf
+    logits[3] = -math.inf
     assert_close(sf.softmax(logits, backend=backend), logits.softmax(1), equal_nan=True)
 
 

@@ -12,11 +12,13 @@ from torch.testing import assert_close
 
 import socrates_fast as sf
 
-INF, NAN = math.inf, math.nan
+INF = math.inf
+NAN = math.nan
 
 
 def test_two_steps(stateful, step_s):
-    criterion, seen = stateful(2), []
+    criterion = stateful(2)
+    seen = []
     for _ in range(2):
         criterion(*step_s).backward()
         seen += criterion.targets.tolist()
@@ -48,12 +50,11 @@ def test_a_warm_up_needs_an_epoch(stateful, backend, step_s):
 
 
 def test_the_warm_up_of_each_loss(backend, tensor, row_a):
-    options, zero = {"warmup_epochs": 2, "backend": backend}, tensor([0])
-    socrates, sat, gamblers = (
-        sf.SocratesLoss(1, **options),
-        sf.SATLoss(1, **options),
-        sf.GamblersLoss(**options),
-    )
+    options = {"warmup_epochs": 2, "backend": backend}
+    zero = tensor([0])
+    socrates = sf.SocratesLoss(1, **options)
+    sat = sf.SATLoss(1, **options)
+    gamblers = sf.GamblersLoss(**options)
     for criterion in socrates, sat, gamblers:
         criterion.set_epoch(1)
     assert socrates(row_a, zero, zero).item() == approx(0.173287, abs=1e-6)
@@ -72,7 +73,8 @@ def test_the_warm_up_of_each_loss(backend, tensor, row_a):
 
 @pytest.mark.parametrize("mode", ["no_grad", "inference_mode", "eval"])
 def test_validation_takes_t_as_1_and_moves_nothing(stateful, step_s, mode):
-    criterion, fresh = stateful(1), stateful(1, momentum=1)(*step_s)
+    criterion = stateful(1)
+    fresh = stateful(1, momentum=1)(*step_s)
     criterion(*step_s)
     criterion.train(mode != "eval")
     with torch.enable_grad() if mode == "eval" else getattr(torch, mode)():
@@ -85,7 +87,8 @@ def test_validation_takes_t_as_1_and_moves_nothing(stateful, step_s, mode):
 def test_a_cast_of_the_parent_does_not_round_the_targets(backend, device, tensor):
     parent = nn.ModuleDict({"loss": sf.SocratesLoss(1, momentum=0.999, backend=backend)})
     parent.to(device).half().double().to(torch.bfloat16)
-    logits, zero = tensor([[0.0, 0.0, -30.0]], dtype=torch.bfloat16), tensor([0])
+    logits = tensor([[0.0, 0.0, -30.0]], dtype=torch.bfloat16)
+    zero = tensor([0])
     for _ in range(100):
         parent.loss(logits, zero, zero)
     assert parent.loss.targets.dtype == torch.float32
@@ -123,20 +126,24 @@ def test_a_non_finite_logit_is_found_in_any_column(any_loss, backend, device, te
 @pytest.mark.parametrize("copies", [1, 600])
 def test_rows_of_one_index_all_read_the_old_target(backend, device, tensor, copies):
     logits = tensor([[0.5, 0.3, 0.2], [0.1, 0.7, 0.2]]).log().repeat(copies, 1)
-    zeros, t = tensor([0] * 2 * copies), tensor([1.0])
+    zeros = tensor([0] * 2 * copies)
+    t = tensor([1.0])
     loss = sf.socrates_loss(logits, zeros, t, zeros, reduction="none", backend=backend)
     assert_close(loss, sf.reference.socrates_loss(logits, zeros, torch.ones_like(loss), reduction="none"))
     assert t.item() == approx(0.91) or (device != "cpu" and t.item() == approx(0.95))
 
 
 def test_an_ignored_or_non_finite_duplicate_does_not_undo_an_update(backend, tensor):
-    logits, t = tensor([[0, 0, -30], [5, 0, 0], [NAN, 0, 0]]), tensor([1.0])
+    logits = tensor([[0, 0, -30], [5, 0, 0], [NAN, 0, 0]])
+    t = tensor([1.0])
     sf.socrates_loss(logits, tensor([0, -100, 0]), t, tensor([0, 0, 0]), backend=backend)
     assert t.item() == approx(0.95)
 
 
 def test_state_dict_resumes_the_targets_and_the_epoch(stateful, step_s):
-    first, second, file = stateful(1, warmup_epochs=3), stateful(1, warmup_epochs=3), io.BytesIO()
+    first = stateful(1, warmup_epochs=3)
+    second = stateful(1, warmup_epochs=3)
+    file = io.BytesIO()
     first.set_epoch(3)
     first(*step_s)
     torch.save(nn.Sequential(first).state_dict(), file)
@@ -166,7 +173,9 @@ def test_a_copy_has_targets_of_its_own(stateful, step_s):
 def test_an_option_can_change_between_steps(backend, step_s):
     criterion = sf.SocratesLoss(1, backend=backend)
     criterion(*step_s)
-    criterion.momentum, criterion.gamma, criterion.reduction = 1.0, 0.0, "none"
+    criterion.momentum = 1.0
+    criterion.gamma = 0.0
+    criterion.reduction = "none"
     with torch.no_grad():
         assert criterion(*step_s).tolist() == approx([math.log(2)])
     criterion(*step_s)

@@ -31,10 +31,8 @@ def _forget_compiled_code():
 
 
 def train(model, criterion, inputs, labels):
-    optimiser, order = (
-        torch.optim.SGD(model.parameters(), 0.3, momentum=0.9),
-        torch.Generator().manual_seed(0),
-    )
+    optimiser = torch.optim.SGD(model.parameters(), 0.3, momentum=0.9)
+    order = torch.Generator().manual_seed(0)
     for epoch in range(4):
         criterion.set_epoch(epoch)
         for index in torch.randperm(len(inputs), generator=order).to(inputs.device).split(24):
@@ -46,11 +44,10 @@ def train(model, criterion, inputs, labels):
 
 @pytest.mark.parametrize("name", MODULES)
 def test_epochs_of_training_follow_the_oracle(backend, device, name):
-    inputs, model = torch.randn(64, 8), nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 5))
-    labels, start = (
-        (inputs[:, :4] + torch.randn(64, 4)).argmax(1),
-        nn.utils.parameters_to_vector(model.parameters()),
-    )
+    inputs = torch.randn(64, 8)
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 5))
+    labels = (inputs[:, :4] + torch.randn(64, 4)).argmax(1)
+    start = nn.utils.parameters_to_vector(model.parameters())
     oracle, criterion = (MODULES[name](64, warmup_epochs=1, backend=each) for each in ("reference", backend))
     expected = train(copy.deepcopy(model).double(), oracle, inputs.double(), labels)
     weights = train(model.to(device), criterion, inputs.to(device), labels.to(device))
@@ -63,7 +60,8 @@ def test_epochs_of_training_follow_the_oracle(backend, device, name):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_autocast_changes_nothing_in_the_loss(any_loss, device, dtype):
-    layer, labels = nn.Linear(8, 5, device=device), torch.arange(4, device=device)
+    layer = nn.Linear(8, 5, device=device)
+    labels = torch.arange(4, device=device)
     with torch.autocast(device, dtype):
         logits = layer(torch.randn(4, 8, device=device))
         inside = any_loss(logits, labels)
@@ -74,8 +72,11 @@ def test_autocast_changes_nothing_in_the_loss(any_loss, device, dtype):
 
 
 def test_a_gradient_scaler_skips_the_step_that_overflowed(stateful, device, tensor):
-    row, criterion = tensor([[0.0, 0.0, -30.0]], requires_grad=True), stateful(1)
-    optimiser, scaler, seen = torch.optim.SGD([row], 1.0), torch.amp.GradScaler(device, 1024.0), []
+    row = tensor([[0.0, 0.0, -30.0]], requires_grad=True)
+    criterion = stateful(1)
+    optimiser = torch.optim.SGD([row], 1.0)
+    scaler = torch.amp.GradScaler(device, 1024.0)
+    seen = []
     (expected,) = torch.autograd.grad(stateful(1)(row, tensor([0]), tensor([0])), row)
     for offset in (1e5, 0.0):
         optimiser.zero_grad()
@@ -91,10 +92,8 @@ def test_a_gradient_scaler_skips_the_step_that_overflowed(stateful, device, tens
 @pytest.mark.parametrize("with_meter", [False, True])
 def test_compiled_once_for_every_epoch(backend, device, step_s, with_meter):
     criterion, eager = (sf.SocratesLoss(1, backend=backend).to(device) for _ in range(2))
-    meter, counter = (
-        sf.Meter(idk=True, device=device) if with_meter else None,
-        CompileCounterWithBackend("aot_eager"),
-    )
+    meter = sf.Meter(idk=True, device=device) if with_meter else None
+    counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(
         lambda z, *rest: criterion(2 * z, *rest, meter=meter), fullgraph=True, backend=counter
     )
@@ -113,10 +112,8 @@ def test_compiled_once_for_every_epoch(backend, device, step_s, with_meter):
 
 @fused
 def test_a_new_meter_each_epoch_and_the_end_of_a_warm_up(backend, device, step_s):
-    criterion, counter = (
-        sf.SATLoss(1, warmup_epochs=2, backend=backend),
-        CompileCounterWithBackend("aot_eager"),
-    )
+    criterion = sf.SATLoss(1, warmup_epochs=2, backend=backend)
+    counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(criterion.to(device), fullgraph=True, backend=counter)
     compilations = []
     for epoch in range(4):
@@ -136,11 +133,13 @@ def test_inductor_with_a_changing_batch_size():
         return criterion(logits, labels, index, meter=meter) + sf.softmax(logits)[0, 0]
 
     def run(step):
-        criterion, meter = sf.SocratesLoss(20, weight=weight).to(device), sf.Meter(idk=True)
+        criterion = sf.SocratesLoss(20, weight=weight).to(device)
+        meter = sf.Meter(idk=True)
         torch.manual_seed(0)
         for rows in (8, 8, 5):
             logits = torch.randn(5, rows, device=device).T.requires_grad_()
-            labels, index = torch.randint(4, (rows,), device=device), torch.randperm(20, device=device)[:rows]
+            labels = torch.randint(4, (rows,), device=device)
+            index = torch.randperm(20, device=device)[:rows]
             loss = step(logits, labels, index, criterion, meter)
             yield loss, *torch.autograd.grad(loss, logits), criterion.targets.clone(), meter.compute().nll
 
@@ -149,7 +148,8 @@ def test_inductor_with_a_changing_batch_size():
 
 @fused
 def test_every_function_compiles(backend, device):
-    logits, labels = torch.randn(4, 5, device=device, requires_grad=True), torch.arange(4, device=device)
+    logits = torch.randn(4, 5, device=device, requires_grad=True)
+    labels = torch.arange(4, device=device)
 
     def step(z, table):
         return (
@@ -175,11 +175,9 @@ def test_a_bad_label_is_still_named_when_compiled():
 
 @fused
 def test_metrics_inside_a_compiled_step(backend, device):
-    meter, logits, labels = (
-        sf.Meter(idk=True, backend=backend),
-        torch.randn(9, 5, device=device),
-        torch.arange(9) % 4,
-    )
+    meter = sf.Meter(idk=True, backend=backend)
+    logits = torch.randn(9, 5, device=device)
+    labels = torch.arange(9) % 4
 
     def step(z):
         meter.update(2 * z, labels)
@@ -191,10 +189,12 @@ def test_metrics_inside_a_compiled_step(backend, device):
 
 @fused
 def test_opcheck(backend, device):
-    logits, labels = torch.randn(5, 4, device=device).T, torch.arange(4, device=device)
+    logits = torch.randn(5, 4, device=device).T
+    labels = torch.arange(4, device=device)
     tally = sf.Meter(idk=True, resolution=4).tally_for_loss(logits.device, True)
     full = Batch(labels, torch.rand(4, device=device), torch.rand(6, device=device), labels + 1)
-    learnt, checked = logits.clone().requires_grad_(), set()
+    learnt = logits.clone().requires_grad_()
+    checked = set()
     layer = logits, torch.randn(5, 5, device=device), None, torch.float32, [True, True, False]
 
     def check(op, *arguments):
@@ -219,6 +219,7 @@ def test_opcheck(backend, device):
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_a_trace_computes_the_loss_of_later_inputs():
-    logits, labels = torch.randn(4, 5), torch.arange(4)
+    logits = torch.randn(4, 5)
+    labels = torch.arange(4)
     traced = torch.jit.trace(lambda z: sf.focal_loss(z, labels), logits)
     assert_close(traced(2 * logits), sf.focal_loss(2 * logits, labels))

@@ -9,13 +9,15 @@ from torch.testing import assert_close
 
 import socrates_fast as sf
 
-A_LOSS, A_GRADIENT = 0.173287, [-0.5, 0.3, 0.2]
+A_LOSS = 0.173287
+A_GRADIENT = [-0.5, 0.3, 0.2]
 INF = math.inf
 
 
 @pytest.mark.parametrize("variant", ["paper", "authors"])
 def test_the_papers_examples(backend, tensor, variant):
-    logits, t = tensor([[0.9, 0.02, 0.08], [0.5, 0.3, 0.2], [0.5, 0.2, 0.3]]).log(), tensor([0.9, 0.5, 0.5])
+    logits = tensor([[0.9, 0.02, 0.08], [0.5, 0.3, 0.2], [0.5, 0.2, 0.3]]).log()
+    t = tensor([0.9, 0.5, 0.5])
     options = {"momentum": 1, "variant": variant, "reduction": "none", "backend": backend}
     loss = sf.socrates_loss(logits, tensor([0, 0, 0]), t, **options)
     assert loss.tolist() == approx([0.00094824, 0.10676137, 0.08664340], rel=1e-5)
@@ -32,7 +34,8 @@ def test_cross_entropy_at_gamma_0(backend, tensor, row_a):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_gradients(backend, tensor, row_a, mode):
     with mode():
-        logits, labels = row_a.clone(), tensor([0])
+        logits = row_a.clone()
+        labels = tensor([0])
         losses = [
             sf.socrates_loss(logits, labels, None, backend=backend),
             sf.socrates_loss(logits, labels, tensor([1.0]), momentum=1, backend=backend),
@@ -44,7 +47,8 @@ def test_without_gradients(backend, tensor, row_a, mode):
 
 
 def test_a_row_spread_among_masked_columns(backend, device, tensor, row_a):
-    logits, columns = torch.full((1, 100_001), -INF, device=device), [70_000, 1, 100_000]
+    logits = torch.full((1, 100_001), -INF, device=device)
+    columns = [70_000, 1, 100_000]
     logits[0, columns] = row_a.detach()[0]
     labels = tensor(columns[:1])
     loss = sf.socrates_loss(logits.requires_grad_(), labels, tensor([1.0]), momentum=1, backend=backend)
@@ -101,7 +105,8 @@ def test_no_rows(any_loss, device, reduction):
 @pytest.mark.parametrize("ignore_index", [-100, -1, 1, 2, 255])
 def test_an_ignored_row_counts_for_nothing(backend, tensor, row_a, ignore_index):
     logits = torch.cat([tensor([[math.nan, 0.0, 0.0]]), row_a])
-    t, index = tensor([0.5, 1.0]), tensor([10**9, 1])
+    t = tensor([0.5, 1.0])
+    index = tensor([10**9, 1])
     options = {"momentum": 1, "ignore_index": ignore_index, "backend": backend}
     loss = sf.socrates_loss(logits, tensor([ignore_index, 0]), t, index, **options)
     assert loss.item() == approx(A_LOSS, abs=1e-6)

@@ -40,8 +40,10 @@ def model(seed, rows=500, classes=7):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_calibration_by_brute_force(seed):
-    (score, correct), bins = drawn(seed), (1, 4, 10, 15)[seed % 4]
-    report, n = sf.Report.from_scores(score, correct, bins=bins), len(score)
+    score, correct = drawn(seed)
+    bins = (1, 4, 10, 15)[seed % 4]
+    report = sf.Report.from_scores(score, correct, bins=bins)
+    n = len(score)
     share, gap = gaps(score, correct, [score.dtype.type(m / bins) for m in range(1, bins + 1)])
     assert (report.ece, report.mce, report.accuracy) == approx(
         (share @ gap, gap.max(), correct.mean()), abs=1e-12
@@ -55,7 +57,8 @@ def test_calibration_by_brute_force(seed):
 @pytest.mark.parametrize("seed", range(25))
 def test_risk_coverage_by_brute_force(seed):
     score, correct = drawn(seed)
-    curve, n = sf.RiskCoverage.from_scores(score, correct), len(score)
+    curve = sf.RiskCoverage.from_scores(score, correct)
+    n = len(score)
     thresholds = np.unique(score)[::-1]
     accepted, errors = (
         np.array([(rows & (score >= x)).sum() for x in thresholds]) for rows in (True, ~correct)
@@ -108,7 +111,8 @@ def test_a_binned_curve_lies_on_the_exact_one_and_bounds_its_aurc(seed, resoluti
 
 def test_the_bounds_are_the_best_and_worst_orders_within_the_bins():
     """Every ranking of two bins of rows, ties included."""
-    correct, floor = np.array([1, 0, 1, 0, 0, 1, 1], bool), np.array([9, 9, 9, 0, 0, 0, 0])
+    correct = np.array([1, 0, 1, 0, 0, 1, 1], bool)
+    floor = np.array([9, 9, 9, 0, 0, 0, 0])
     orders = itertools.product(itertools.product(range(3), repeat=3), itertools.product(range(4), repeat=4))
     keys = np.array([upper + lower for upper, lower in orders]) + floor
     accepted = keys[:, None, :] >= keys[:, :, None]
@@ -122,8 +126,10 @@ def test_torchmetrics_and_scikit_learn_agree(backend, device):
 
     peer = pytest.importorskip("torchmetrics.functional.classification").multiclass_calibration_error
     logits, labels = model(0)
-    report, q = sf.evaluate(logits.to(device), labels, idk=False, backend=backend), logits.double().softmax(1)
-    confidence, correct = q.amax(1), q.argmax(1) == labels
+    report = sf.evaluate(logits.to(device), labels, idk=False, backend=backend)
+    q = logits.double().softmax(1)
+    confidence = q.amax(1)
+    correct = q.argmax(1) == labels
     accuracy = metrics.accuracy_score(labels, q.argmax(1))
     assert report.accuracy == accuracy
     assert (report.ece, report.mce) == approx(
@@ -143,7 +149,8 @@ def test_torchmetrics_and_scikit_learn_agree(backend, device):
     # The precision of "is right" is 1 − risk, and AUGRC is a function of the area under the ROC curve.
     precision = metrics.precision_recall_curve(correct, confidence)[0]
     assert report.aurc == approx(1 - precision[:-1].mean(), abs=1e-6)
-    auroc, error = metrics.roc_auc_score(correct, confidence), 1 - accuracy
+    auroc = metrics.roc_auc_score(correct, confidence)
+    error = 1 - accuracy
     assert report.augrc == approx((1 - auroc) * accuracy * error + error**2 / 2, abs=1e-6)
 
 
@@ -174,7 +181,8 @@ def test_published_figures(shared_data, name, bins, figures):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_real_probabilities(shared_data, name, figures, dtype):
     with np.load(shared_data / "predictions" / f"{name}-probs.npz") as file:
-        probs, labels = file["probs"].astype(dtype), file["labels"]
+        probs = file["probs"].astype(dtype)
+        labels = file["labels"]
     report = sf.evaluate(probs, labels, idk=False, kind="probs")
     assert (report.accuracy, report.ece, report.aurc) == approx(figures, abs=5e-5)
     low, high = sf.risk_coverage(probs, labels, idk=False, kind="probs", resolution=4096).aurc_bounds
@@ -189,7 +197,8 @@ def test_bootstrap_intervals_have_the_width_that_theory_gives():
         "nll": torch.nn.functional.cross_entropy(logits, labels, reduction="none"),
     }
     for name, values in per_row.items():
-        mean, half = values.mean().item(), 1.96 * values.std().item() / math.sqrt(2000)
+        mean = values.mean().item()
+        half = 1.96 * values.std().item() / math.sqrt(2000)
         assert report.intervals[name] == approx((mean - half, mean + half), abs=0.25 * half)
     for name in ("ece", "adaptive_ece", "brier", "aurc", "excess_aurc", "augrc"):
         assert report.intervals[name][0] < getattr(report, name) < report.intervals[name][1]
@@ -219,7 +228,8 @@ def test_bootstrap_bins_a_probability_on_an_edge_as_the_report_does():
 @pytest.mark.parametrize("score", ["confidence", "gap"])
 def test_equal_shares_of_votes_tie_in_float64(score):
     random = np.random.default_rng(0)
-    votes, labels = random.multinomial(20, [0.5, 0.2, 0.1, 0.1, 0.1], 2000), random.integers(2, size=2000)
+    votes = random.multinomial(20, [0.5, 0.2, 0.1, 0.1, 0.1], 2000)
+    labels = random.integers(2, size=2000)
     second, first = np.sort(votes)[:, -2:].T
     whole = sf.RiskCoverage.from_scores(first - second * (score == "gap"), votes.argmax(1) == labels)
     curve = sf.risk_coverage(votes / 20, labels, idk=False, kind="probs", score=score)

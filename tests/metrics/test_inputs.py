@@ -9,7 +9,8 @@ import torch
 import socrates_fast as sf
 from socrates_fast.metrics import MAX_BINS, MAX_RESOLUTION
 
-NAN, INF = math.nan, math.inf
+NAN = math.nan
+INF = math.inf
 LOGITS = np.array([[2, 0, 1], [0, 3, 1], [1, 0, 4], [5, 1, 0]], dtype=np.float32)
 LABELS = np.array([0, 0, 1, 0])
 
@@ -77,10 +78,8 @@ def test_a_faulty_row_is_named(backend, device, row, label, kind, message):
 )
 @pytest.mark.filterwarnings("error")
 def test_any_array_gives_the_same_report(dress):
-    expected, found = (
-        sf.evaluate(LOGITS, LABELS, idk=True),
-        sf.evaluate(dress(LOGITS), dress(LABELS), idk=True),
-    )
+    expected = sf.evaluate(LOGITS, LABELS, idk=True)
+    found = sf.evaluate(dress(LOGITS), dress(LABELS), idk=True)
     assert (found.ece, found.nll, found.aurc) == pytest.approx(
         (expected.ece, expected.nll, expected.aurc), abs=1e-6
     )
@@ -88,7 +87,8 @@ def test_any_array_gives_the_same_report(dress):
 
 def test_the_input_is_not_changed():
     probs = np.array([[0.7, 0.301], [0.2, 0.8]], dtype=np.float32)
-    before, score = probs.copy(), probs[:, 0].copy()
+    before = probs.copy()
+    score = probs[:, 0].copy()
     sf.evaluate(probs, LABELS[:2], idk=False, kind="probs", temperature=2)
     sf.Report.from_scores(score, np.array([False, True]))
     assert (probs == before).all()

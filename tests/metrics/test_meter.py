@@ -12,7 +12,8 @@ FIGURES = ("accuracy", "ece", "mce", "nll", "brier", "mean_idk", "ece_with_idk",
 
 @pytest.fixture
 def batch(device):
-    logits, labels = 3 * torch.randn(60, 11, device=device), torch.randint(10, (60,), device=device)
+    logits = 3 * torch.randn(60, 11, device=device)
+    labels = torch.randint(10, (60,), device=device)
     logits[torch.arange(60), labels] += 4
     return logits, labels
 
@@ -26,7 +27,8 @@ def filled(*batches, **settings):
 
 def assert_same(meter, other, rounding=1e-12):
     """No count differs, and no total by more than rounding."""
-    one, two = meter.compute(), other.compute()
+    one = meter.compute()
+    two = other.compute()
     assert one.calibration.count.tolist() == two.calibration.count.tolist()
     for name, curve in one.curves.items():
         assert curve.accepted.tolist() == two.curves[name].accepted.tolist()
@@ -45,7 +47,8 @@ def test_row_order_and_batching_change_nothing(backend, batch, seed):
 
 
 def test_the_report_is_the_exact_one_but_for_the_curves(backend, batch):
-    binned, exact = filled(batch, backend=backend).compute(), sf.evaluate(*batch, idk=True, backend=backend)
+    binned = filled(batch, backend=backend).compute()
+    exact = sf.evaluate(*batch, idk=True, backend=backend)
     for name in FIGURES[:-2]:
         assert getattr(binned, name) == pytest.approx(getattr(exact, name), abs=1e-12)
     assert (binned.to_dict()["binned"], binned.to_dict()["adaptive_ece"]) == (True, None)
@@ -91,7 +94,8 @@ def test_the_size_is_constant():
 
 
 def test_a_refused_batch_adds_nothing(backend, device, batch):
-    meter, logits = filled(batch, backend=backend), batch[0].clone()
+    meter = filled(batch, backend=backend)
+    logits = batch[0].clone()
     logits[50, 3] = math.nan
     if device == "cpu":
         with pytest.raises(ValueError, match="row 110 has a NaN"):
@@ -126,16 +130,20 @@ def test_every_loss_fills_a_meter_and_is_not_changed_by_it(backend, batch, name)
         loss = criterion(logits, labels, torch.arange(60, device=labels.device), meter=meter)
         return loss, *torch.autograd.grad(loss, logits)
 
-    (logits, labels), idk = batch, name != "focal"
-    labels[:5], meter = -100, sf.Meter(idk=idk)
+    logits, labels = batch
+    idk = name != "focal"
+    labels[:5] = -100
+    meter = sf.Meter(idk=idk)
     logits.requires_grad_()
     torch.testing.assert_close(run(meter), run(None))
     assert_same(meter, filled((logits[5:], labels[5:]), idk=idk, backend=backend), 1e-6)
 
 
 def test_a_step_that_overflowed_does_not_spoil_the_meter(backend, batch):
-    (logits, labels), meter = batch, sf.Meter(idk=True)
-    logits[0, 2], logits[1, -1] = math.inf, math.nan
+    logits, labels = batch
+    meter = sf.Meter(idk=True)
+    logits[0, 2] = math.inf
+    logits[1, -1] = math.nan
     assert not sf.GamblersLoss(backend=backend)(logits, labels, meter=meter).isfinite()
     assert_same(meter, filled((logits[2:], labels[2:]), backend=backend), 1e-6)
 
@@ -155,6 +163,7 @@ def test_a_copy_goes_its_own_way(backend, batch):
 
 @pytest.mark.gpu
 def test_rows_from_two_devices():
-    logits, labels = torch.randn(60, 11), torch.randint(10, (60,))
+    logits = torch.randn(60, 11)
+    labels = torch.randint(10, (60,))
     meter = filled((logits[:20].cuda(), labels[:20]), (logits[20:], labels[20:]))
     assert_same(sf.Meter(idk=True, device="cuda").merge(meter), filled((logits, labels)), 1e-6)

@@ -17,7 +17,8 @@ from socrates_fast.metrics import rows_for
     ("confidence", "bins", "ece", "mce"), [([0.95, 1.0], 10, 0.475, 0.475), ([0.75, 0.875], 4, 0.5625, 0.875)]
 )
 def test_bins_are_closed_on_the_right(backend, device, confidence, bins, ece, mce):
-    top, labels = torch.tensor(confidence, device=device), torch.tensor([0, 1], device=device)
+    top = torch.tensor(confidence, device=device)
+    labels = torch.tensor([0, 1], device=device)
     probs = torch.stack([top, 1 - top], 1)
     for found in (
         sf.Calibration.from_scores(top, labels == 0, bins),
@@ -60,7 +61,8 @@ def test_equal_logits_are_on_an_edge(backend, device, classes, bins):
 def test_logits_that_look_like_probabilities_are_logits(backend, device, batches):
     meter = sf.Meter(idk=False, backend=backend)
     for rows in batches:
-        logits, labels = torch.tensor([[0.9, 0.1]] * rows, device=device), torch.tensor([0] * rows)
+        logits = torch.tensor([[0.9, 0.1]] * rows, device=device)
+        labels = torch.tensor([0] * rows)
         meter.update(logits, labels)
         assert sf.calibration(logits, labels, idk=False, backend=backend).ece == approx(0.310026, abs=1e-6)
     assert meter.compute().ece == approx(0.310026, abs=1e-6)
@@ -78,7 +80,8 @@ def test_counts_are_exact_beyond_float32(device):
 
 
 def test_a_meter_counts_beyond_32_bits(backend, device):
-    meter, row = sf.Meter(idk=False, backend=backend), torch.tensor([[math.log(3), 0]] * 2, device=device)
+    meter = sf.Meter(idk=False, backend=backend)
+    row = torch.tensor([[math.log(3), 0]] * 2, device=device)
     meter.update(row, torch.tensor([0, 1]))
     for _ in range(40):
         meter.merge(meter)
@@ -148,7 +151,8 @@ def test_a_coverage_is_a_decimal(coverage):
 
 
 def test_idk_is_never_predicted_but_competes_for_the_authors(backend, device):
-    logits, labels = torch.tensor([[0.3, 0.1, 0.6]], device=device).log(), torch.tensor([0])
+    logits = torch.tensor([[0.3, 0.1, 0.6]], device=device).log()
+    labels = torch.tensor([0])
     report = sf.evaluate(logits, labels, idk=True, backend=backend)
     assert (report.accuracy, report.ece, report.mean_idk) == approx((1, 0.25, 0.6), abs=1e-6)
     assert (report.nll, report.brier) == approx((-math.log(0.75), 0.125), abs=1e-6)

@@ -21,7 +21,8 @@ def batch():
 
 def by_definition(name, z, y, t, gamma, momentum, reward):
     """One row's loss and new target, with no care for rounding."""
-    p, q = z.softmax(0), z[:-1].softmax(0)
+    p = z.softmax(0)
+    q = z[:-1].softmax(0)
     if name == "gamblers":
         return -(p[y] + p[-1] / reward).log(), t
     if name == "focal":
@@ -56,7 +57,8 @@ def test_each_loss_is_its_definition(batch, name, gamma, momentum, reward):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_at_gamma_0_it_is_cross_entropy(batch, reduction):
-    (logits, labels, _), weight = batch, torch.rand(6, dtype=torch.float64)
+    logits, labels, _ = batch
+    weight = torch.rand(6, dtype=torch.float64)
     options = {"ignore_index": 2, "reduction": reduction}
     expected = F.cross_entropy(logits, labels, weight, **options)
     (gradient,) = torch.autograd.grad(expected.sum(), logits)
@@ -70,7 +72,8 @@ def test_at_gamma_0_it_is_cross_entropy(batch, reduction):
 
 def test_the_papers_examples():
     p = torch.tensor([[0.9, 0.02, 0.08], [0.5, 0.3, 0.2], [0.5, 0.2, 0.3]], dtype=torch.float64)
-    t, labels = p.new_tensor([0.9, 0.5, 0.5]), torch.tensor([0, 0, 0])
+    t = p.new_tensor([0.9, 0.5, 0.5])
+    labels = torch.tensor([0, 0, 0])
     loss = reference.socrates_loss(p.log(), labels, t, momentum=1, reduction="none")
     assert loss.tolist() == pytest.approx([0.00094824, 0.10676137, 0.08664340], abs=5e-9)
 
@@ -105,7 +108,8 @@ def test_the_oracle_has_a_second_derivative(batch):
 
 
 def test_softmax_is_torchs(batch):
-    logits, upstream = batch[0], torch.randn_like(batch[0])
+    logits = batch[0]
+    upstream = torch.randn_like(batch[0])
     results = reference.softmax(logits, temperature=0.7), (logits / 0.7).softmax(1)
     assert_close(*results, **EXACT)
     assert_close(*(torch.autograd.grad(p, logits, upstream) for p in results), **EXACT)
@@ -113,7 +117,8 @@ def test_softmax_is_torchs(batch):
 
 @pytest.mark.parametrize("idk", [True, False])
 def test_each_score_is_its_definition(batch, idk):
-    logits, labels = batch[0].detach(), batch[1]
+    logits = batch[0].detach()
+    labels = batch[1]
     rows = reference.row_scores(logits, labels, idk=idk, temperature=1.3)
     q = (logits[:, : 6 - idk] / 1.3).softmax(1)
     p_u = (logits / 1.3).softmax(1)[:, -1] * idk

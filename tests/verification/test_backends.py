@@ -41,9 +41,11 @@ def engines(backend, device):
     params=[(width, dtype) for width in WIDTHS for dtype in DTYPES], ids=lambda pair: "{}-{}".format(*pair)
 )
 def sweep(request, engines):
-    (width, dtype), (engine,) = request.param, engines
+    width, dtype = request.param
+    (engine,) = engines
     turn = WIDTHS.index(width) + 2 * DTYPES.index(dtype)
-    rows, kinds = 27 if width <= 129 else 10, KINDS
+    rows = 27 if width <= 129 else 10
+    kinds = KINDS
     if engine.backend != "triton" and width > 5000:
         pytest.skip("the test of `socrates-fast verify` runs these widths")
     if engine.interpreted:

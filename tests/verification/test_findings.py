@@ -8,7 +8,8 @@ import torch
 from socrates_fast.verification import Finding, relative_error, worst
 from socrates_fast.verification.findings import largest_error
 
-INF, NAN = math.inf, math.nan
+INF = math.inf
+NAN = math.nan
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ from socrates_kernels.interface import DTYPES
 
 def draw_case(draw, widest):
     width = round(math.exp(draw.uniform(math.log(2), math.log(widest))))
-    rows, dtype = draw.randint(1, 200 if width < 33 else 16), draw.choice(DTYPES)
+    rows = draw.randint(1, 200 if width < 33 else 16)
+    dtype = draw.choice(DTYPES)
     case = hard_case(rows, width, dtype, draw.randrange(10**6), tuple(draw.sample(KINDS, len(KINDS))))
     logits = case.logits * draw.choice([1, 1, 1e-6, 10])
     # How models mask a class, and other ends of the number line. Each value goes to a few places.
@@ -34,7 +35,9 @@ def draw_case(draw, widest):
             logits[row, draw.choice([int(case.labels[row]), width - 1, draw.randrange(width)])] = value
 
     # A view into memory that is NaN wherever a kernel has no business.
-    step, gap, offset = draw.choice([1, 1, 2]), draw.randint(0, 9), draw.randint(0, 9)
+    step = draw.choice([1, 1, 2])
+    gap = draw.randint(0, 9)
+    offset = draw.randint(0, 9)
     strides = draw.choice([(width * step + gap, step), (width, 1), (step, rows * step + gap)])
     memory = torch.full((offset + rows * strides[0] + width * strides[1] + 64,), math.nan, dtype=dtype)
     return Case(memory.as_strided((rows, width), strides, offset).copy_(logits), case.labels, ("drawn",))
@@ -53,7 +56,8 @@ def draw_options(draw, name):
 
 def findings_of(seed, engine):
     draw = random.Random(seed)
-    case, name = draw_case(draw, 300 if engine.interpreted else 5000), draw.choice(list(LOSSES))
+    case = draw_case(draw, 300 if engine.interpreted else 5000)
+    name = draw.choice(list(LOSSES))
     yield from check_loss(case, [engine], name, **draw_options(draw, name))
     temperature = draw.choice([1, draw.uniform(0.5, 5)])
     if seed % 2:
