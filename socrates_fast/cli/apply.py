@@ -61,7 +61,7 @@ def _write(parts: "Iterable[Decisions]", target: TextIO) -> "tuple[Summary, int,
     for part in parts:
         columns = part.columns()
         rows = zip(*(values.tolist() for values in columns.values()), strict=True)
-        write_csv(target, rows if decided else chain([list(columns)], rows), keep_lines=True)
+        write_csv(target, rows if decided else chain([list(columns)], rows), copied=True)
         decided += len(part.accept)
         accepted += int(part.accept.sum())
     return part.summary, decided, accepted

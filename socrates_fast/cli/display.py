@@ -11,6 +11,7 @@ from typing import TextIO
 # Control characters, line separators, bidirectional overrides and the bytes of a name that is not UTF-8.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNSAFE_IN_TEXT = re.compile(rf"(?![\t\n]|\r\n){_UNSAFE.pattern}")
+_NEGATIVE_NUMBER = re.compile(r"-(0|[1-9][0-9]*)(\.[0-9]+)?")
 _HEADING_WIDTH = 14
 
 
@@ -36,13 +37,11 @@ def print_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     write_csv(sys.stdout, chain([header], rows))
 
 
-def write_csv(target: TextIO, rows: Iterable[Iterable[object]], *, keep_lines: bool = False) -> None:
-    """With `keep_lines`, a cell's line breaks and tabs stay as they are, as in running text."""
-    unsafe = _UNSAFE_IN_TEXT if keep_lines else _UNSAFE
+def write_csv(target: TextIO, rows: Iterable[Iterable[object]], *, copied: bool = False) -> None:
+    """Cells `copied` from a user's table keep their line breaks and tabs, and a negative number stays one."""
+    inert = _inert_copy if copied else _inert
     writer = csv.writer(target, lineterminator="\n")
-    writer.writerows(
-        [_inert(cell, unsafe) if isinstance(cell, str) else cell for cell in row] for row in rows
-    )
+    writer.writerows([inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
 
 
 def printable(text: str, unsafe: re.Pattern[str] = _UNSAFE) -> str:
@@ -50,7 +49,11 @@ def printable(text: str, unsafe: re.Pattern[str] = _UNSAFE) -> str:
     return text if text.isprintable() else unsafe.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def _inert(text: str, unsafe: re.Pattern[str]) -> str:
+def _inert_copy(text: str) -> str:
+    return text if _NEGATIVE_NUMBER.fullmatch(text) else _inert(text, _UNSAFE_IN_TEXT)
+
+
+def _inert(text: str, unsafe: re.Pattern[str] = _UNSAFE) -> str:
     """A spreadsheet would take a cell that starts with one of these signs for a formula."""
     text = printable(text, unsafe)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -139,7 +139,10 @@ def _print_groups(by: str, groups: "list[Group]") -> None:
 
     def cells(group: "Group") -> list[str]:
         figures = ((getattr(group, name), style) for name, (_, style) in shown.items())
-        return [group.group, *("-" if value is None else format(value, style) for value, style in figures)]
+        return [
+            group.group or "(empty)",
+            *("-" if value is None else format(value, style) for value, style in figures),
+        ]
 
     print_table([by, *(title for title, _ in shown.values())], map(cells, groups))
 

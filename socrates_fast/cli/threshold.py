@@ -54,7 +54,6 @@ def threshold(
 ) -> None:
     """Fit the threshold that meets a target risk or coverage on held-out predictions."""
     from socrates_fast.runs import thresholds
-    from socrates_fast.selection import UnreachableTarget
 
     try:
         found = thresholds.threshold(
@@ -71,10 +70,11 @@ def threshold(
             reading=reading,
             out=out,
         )
-    except UnreachableTarget as error:
+    except thresholds.UnreachableOnSource as error:
+        entry = inputs.announce(error.summary)
         if as_json:
             ways_out = {"more": error.more, "certifiable_risk": error.certifiable_risk}
-            print(json.dumps({"reachable": False, "reason": str(error), **ways_out}, indent=2))
+            print(json.dumps({"reachable": False, "reason": str(error), **ways_out, **entry}, indent=2))
         print(error, file=sys.stderr)
         raise typer.Exit(1) from error
     inputs.announce(found.summary)

@@ -139,7 +139,7 @@ def _class_columns(columns: Columns, roles: Roles) -> np.ndarray:
             raise ValueError(
                 f"row {columns.first_row + row} sums to {totals[row]:g} over the columns "
                 f"{listed(names, 10)}; probabilities must sum to 1 within {SUM_TOLERANCE}, and if these are "
-                "not the classes, name them with --classes NAME,NAME,..."
+                "not the classes, name them with --classes NAME,NAME,...; for logits, pass --kind logits"
             )
     return values
 

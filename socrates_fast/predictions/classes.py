@@ -67,8 +67,9 @@ class Candidates:
         return chosen
 
     def stated_kind(self) -> Kind | None:
-        """What the headers say, if there is one family and they all say the same."""
-        kinds = {conventions.stated_kind(self.names[column]) for family in self.families for column in family}
+        """What the headers of the families say, or without one all headers, if they say the same."""
+        families = self.families or [self.pool]
+        kinds = {conventions.stated_kind(self.names[column]) for family in families for column in family}
         return kinds.pop() if len(kinds) == 1 else None
 
     def sums_to_one(self, chosen: Sequence[int]) -> bool:
@@ -216,6 +217,13 @@ class Candidates:
         if not doubtful:
             return pool
         if self.complete and named:
+            others = [column for column in pool if column not in named and column not in ends]
+            unlike = self._unlike_logits(others, self.named)
+            if rivals := [column for column in self._often_largest(others, pool) if column not in unlike]:
+                raise ValueError(
+                    f"{listed(self.columns.named(rivals))} may be logits of classes that the selector does "
+                    f"not have; if not, pass {classes_flag(self.columns, self.named + ends)}"
+                )
             return self.named + ends
         fewer = [certain + ends] if named else [certain + ends, pool[len(doubtful) :]]
         # Labels that are positions do not say at which end the spare columns are.
@@ -224,6 +232,7 @@ class Candidates:
         odd += [
             column for column in doubtful if conventions.is_named(self.names[column], conventions.NOT_OUTPUT)
         ]
+        odd += self._above_wrong_classes(self._often_largest(doubtful, doubtful + certain), certain)
         apart = pool[-1] - pool[0] >= len(pool) or (ends and ends[0] < doubtful[-1])
         if not odd and (apart or (not named and self._fits_better(fewer[1], certain))):
             odd = doubtful if apart else pool[: len(doubtful)]
@@ -259,6 +268,29 @@ class Candidates:
                 if not alike or (signed and values.min() >= 0):
                     odd.append(column)
         return odd
+
+    def _often_largest(self, suspects: list[int], among: list[int]) -> list[int]:
+        """The suspects that, read as classes, would be the prediction in enough rows to move the figures."""
+        largest = np.argmax([self._sample(column) for column in among], 0)
+        wins = dict(zip(among, np.bincount(largest, minlength=len(among)), strict=True))
+        return [column for column in suspects if wins[column] >= max(_ENOUGH_ROWS, 0.03 * len(largest))]
+
+    def _above_wrong_classes(self, suspects: list[int], classes: list[int]) -> list[int]:
+        """A class that never occurs is wrong in every row, so its logits lie as low as wrong classes' do."""
+        assert self.labels is not None
+        if not suspects or len(self.labels.codes) != len(self.columns.numbers(classes[0])):
+            return []
+        keys = map(folded, self.columns.named(classes)) if self.named else map(str, range(len(classes)))
+        labels = as_objects([folded(name) for name in self.labels.names])[_sampled(self.labels.codes)]
+        right = np.array([labels == key for key in keys])
+        outputs = np.ma.masked_invalid([self._sample(column) for column in classes])
+        # Outputs that tell the labels apart no better than noise give no level to compare with.
+        if not right.any() or not outputs[right].mean() > outputs[~right].mean() + outputs.std() / 2:
+            return []
+        wrong = outputs[~right]
+        # Half way up to the usual level, and further than a median of this many rows strays.
+        margin = max((outputs.mean() - wrong.mean()) / 2, 4 * wrong.std() / len(labels) ** 0.5)
+        return [column for column in suspects if np.median(self._sample(column)) > wrong.mean() + margin]
 
     def _fits_better(self, these: list[int], those: list[int]) -> bool:
         """Whether labels that are positions are right far more often among `these` columns."""

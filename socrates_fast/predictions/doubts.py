@@ -121,6 +121,13 @@ def look_like_probabilities(data: Predictions) -> bool:
     return bool(sound.mean() > 0.5)
 
 
+def check_kind(data: Predictions) -> None:
+    """Where a selector supplied the kind, the file's may be the other, which no decision would show."""
+    if look_like_probabilities(data) != (data.kind == "probs"):
+        seen = "sum to 1, but would be read as logits" if data.kind == "logits" else "are not probabilities"
+        raise ValueError(f"its rows {seen}; say what they hold, with --kind logits or --kind probs")
+
+
 def warn_of_probabilities(data: Predictions) -> None:
     if look_like_probabilities(data):
         warnings.warn(

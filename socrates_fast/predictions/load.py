@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,9 @@ from socrates_fast.predictions.columns import Columns
 from socrates_fast.predictions.formats import opening, read_columns
 from socrates_fast.predictions.header import Request
 from socrates_fast.predictions.ids import find_id
-from socrates_fast.predictions.labels import check_shape, encode_labels, no_label_error, read_names
+from socrates_fast.predictions.labels import check_shape, encode_labels, no_label_error, positions, read_names
 from socrates_fast.predictions.plan import Plan
-from socrates_fast.predictions.reading import Kind, Reading
+from socrates_fast.predictions.reading import Kind, KnownModel, Reading
 from socrates_fast.predictions.records import NO_LABELS, Confidences, Predictions
 from socrates_fast.predictions.roles import Chooser, Roles
 from socrates_fast.predictions.truth import LabelsFile, Truth
@@ -30,6 +31,7 @@ def read_predictions(
     reading: Reading | None = None,
     keep: Sequence[str] = (),
     require_labels: bool = True,
+    model: KnownModel | None = None,
 ) -> Predictions | Confidences:
     """Read a file in the format that its suffix names.
 
@@ -38,13 +40,18 @@ def read_predictions(
     """
     path = Path(path)
     reading = (reading or Reading()).updated(labels=labels, idk=idk, kind=kind)
+    model = model or KnownModel()
     second = None if reading.labels is None else LabelsFile(reading.labels, reading)
     with opening(path):
         columns = read_columns(path, Request(reading.column_names() | set(keep)))
         truth = second.matched_to(columns) if second else Truth.within(columns, reading)
-        plan = _plan(path, columns, reading, truth, keep, require_labels)
+        plan = _plan(path, columns, reading, truth, keep, require_labels, model)
         data = plan.take(columns, truth.labels)
+        if truth.labels is None:
+            data = with_other_class(data, model)
         if isinstance(data, Predictions):
+            if reading.kind is None and model.kind is not None:
+                doubts.check_kind(data)
             _warn_of_outputs(data, columns, reading, plan.roles)
         elif require_labels and data.correct is None:
             raise ValueError(NO_LABELS)
@@ -78,6 +85,7 @@ def stream_predictions(
     idk: bool | None = None,
     kind: Kind | None = None,
     reading: Reading | None = None,
+    model: KnownModel | None = None,
 ) -> Iterator[Predictions]:
     """Yield a .npy file and its labels in chunks of rows, in memory that does not grow with their size.
 
@@ -87,6 +95,7 @@ def stream_predictions(
     reading = (reading or Reading()).updated(labels=labels, idk=idk, kind=kind)
     if reading.labels is None:
         raise ValueError(NO_LABELS)
+    model = model or KnownModel()
     second = LabelsFile(reading.labels, reading)
     guesses = doubts.Guesses()
     highest = 0
@@ -103,11 +112,14 @@ def stream_predictions(
         for part in arrays.row_chunks(values, reading.class_dim, CHUNK_BYTES):
             given = truth.between(part.first_row, part.first_row + len(part.load(0)))
             if not part.first_row:
-                plan = Plan(path, reading, Chooser(part, reading, given).roles(), truth)
+                plan = Plan(path, reading, Chooser(part, reading, given, model=model).roles(), truth)
             chunk = plan.take(part, given)
             assert isinstance(chunk, Predictions)
-            if reading.kind is None and chunk.kind == "logits" and not part.first_row:
-                doubts.warn_of_probabilities(chunk)
+            if reading.kind is None and not part.first_row:
+                if model.kind is not None:
+                    doubts.check_kind(chunk)
+                elif chunk.kind == "logits":
+                    doubts.warn_of_probabilities(chunk)
             highest = max(highest, doubts.highest_label(chunk))
             guesses.add(chunk)
             yield chunk
@@ -116,8 +128,23 @@ def stream_predictions(
     guesses.warn_of_chance()
 
 
+def with_other_class(data: Predictions | Confidences, model: KnownModel) -> Predictions | Confidences:
+    """Without labels, one class's probability leaves the other unnamed."""
+    if data.reading.positive is None or model.classes is None or len(model.classes) != 2:
+        return data
+    assert data.classes is not None
+    (place,) = positions(data.classes[1:], model.classes)
+    return data if place < 0 else replace(data, classes=[model.classes[1 - place], model.classes[place]])
+
+
 def _plan(
-    path: Path, columns: Columns, reading: Reading, truth: Truth, keep: Sequence[str], require_labels: bool
+    path: Path,
+    columns: Columns,
+    reading: Reading,
+    truth: Truth,
+    keep: Sequence[str],
+    require_labels: bool,
+    model: KnownModel,
 ) -> Plan:
     lacks_labels = require_labels and truth.labels is None and columns.is_table and reading.correct is None
     if lacks_labels and not any(conventions.is_named(name, conventions.CORRECT) for name in columns.names):
@@ -130,7 +157,7 @@ def _plan(
         if not conventions.is_named(columns.names[column], conventions.ROLES)
     ]
     named_id = find_id(columns, reading.id, ()) if reading.id else truth.joined_by
-    roles = Chooser(columns, reading, truth.labels, {truth.column, named_id, *aside}).roles()
+    roles = Chooser(columns, reading, truth.labels, {truth.column, named_id, *aside}, model).roles()
     if lacks_labels and roles.correct is None:
         raise no_label_error(columns)
     if named_id is None:

@@ -56,6 +56,18 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class KnownModel:
+    """What a selector knows of the model that wrote a file.
+
+    Its `kind` of output holds where neither the flags nor the file give one. Where the file has no labels,
+    its `classes` stand in for them in finding the columns.
+    """
+
+    classes: Sequence[str] | None = None
+    kind: Kind | None = None
+
+
+@dataclass(frozen=True)
 class Summary:
     """What was taken from a file. `str` gives the line that commands print, and `to_dict` their JSON.
 

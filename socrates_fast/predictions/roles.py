@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +13,7 @@ from socrates_fast.predictions.classes import Candidates
 from socrates_fast.predictions.columns import Columns
 from socrates_fast.predictions.conventions import is_named, stated_kind
 from socrates_fast.predictions.labels import Labels, counted_labels, read_names
-from socrates_fast.predictions.reading import Kind, Reading, either, flags, listed
+from socrates_fast.predictions.reading import Kind, KnownModel, Reading, either, flags, listed
 from socrates_fast.predictions.topk import TopK, find_top_k
 
 # A little room for a probability of one half that was rounded down.
@@ -39,16 +39,13 @@ class Roles:
 
 @dataclass
 class Chooser:
-    """`taken` are the columns that have a role already.
-
-    Where the model is known, `expected_kind` is that of its outputs, and `labels` are its classes, each once.
-    """
+    """`truth` is the file's labels, if it has any, and `taken` are the columns that have a role already."""
 
     columns: Columns
     reading: Reading
-    labels: Labels | None
+    truth: Labels | None
     taken: Collection[int | None] = ()
-    expected_kind: Kind | None = None
+    model: KnownModel = field(default_factory=KnownModel)
 
     def roles(self) -> Roles:
         reading = self.reading
@@ -63,9 +60,7 @@ class Chooser:
         if not self.columns.is_table and self._block is not None:
             return self._every_class([self._block], reading.kind)
         has_top_one = self._has_top_one()
-        if reading.kind is None and (
-            (has_top_one and not self.expected_kind) or reading.prediction is not None
-        ):
+        if reading.kind is None and ((has_top_one and not self._by_model) or reading.prediction is not None):
             return self._top_one()
         if self._block is not None:
             return self._every_class([self._block], reading.kind)
@@ -89,7 +84,12 @@ class Chooser:
 
     @property
     def _is_labelled(self) -> bool:
-        return self.labels is not None and not self.expected_kind
+        return self.truth is not None
+
+    @property
+    def _by_model(self) -> bool:
+        """Whether the model's classes stand in for the labels."""
+        return self.truth is None and self.model.classes is not None
 
     def _class_columns(self, has_top_one: bool) -> Roles | None:
         numbers = set(self._numbers if self.columns.is_table else ())
@@ -103,11 +103,11 @@ class Chooser:
         ]
         if len(pool) < 2:
             return None
-        candidates = Candidates(self.columns, pool, self._names, self.reading.idk, bool(self.expected_kind))
+        candidates = Candidates(self.columns, pool, self._names, self.reading.idk, self._by_model)
         unasked = has_top_one and self.reading.kind is None and not candidates.named
         if (self._top_k or unasked) and not candidates.families:
             return None
-        kind = self.reading.kind or candidates.stated_kind() or self.expected_kind
+        kind = self.reading.kind or candidates.stated_kind() or self.model.kind
         if kind is None:
             raise refusals.no_kind(
                 self.columns, [*candidates.families, pool][0], self._prediction, self._confidence
@@ -125,7 +125,7 @@ class Chooser:
         stated = set(map(stated_kind, names))
         if len(outputs) == 1 and not self._flagged_outputs and kind and stated - {None, kind}:
             raise ValueError(f"it holds {stated.pop()}, but --kind says {kind}")
-        kind = kind or (stated.pop() if len(stated) == 1 else None) or self.expected_kind
+        kind = kind or (stated.pop() if len(stated) == 1 else None) or self.model.kind
         if kind is None and names != [""]:
             raise refusals.no_kind(self.columns, outputs)
         class_names = None if self._flagged_outputs else self.reading.classes
@@ -144,7 +144,9 @@ class Chooser:
                 raise refusals.only_top_k(self.columns, top)
         elif reading.kind == "logits" and confidence is not None:
             raise ValueError("it holds confidences, but --kind says logits")
-        compares = reading.correct is None and prediction is not None and self.labels is not None
+        compares = (
+            reading.correct is None and prediction is not None and (self._is_labelled or self._by_model)
+        )
         if not compares and self._correct is not None:
             return Roles(confidence=confidence, correct=self._correct)
         if prediction is None and self._is_labelled:
@@ -211,6 +213,8 @@ class Chooser:
     def _one_column(self, numbers: list[int]) -> ValueError:
         column = next((each for each in numbers if cells.has_fractions(self.columns.head(each))), numbers[0])
         likely = (each for each in self._free if each != column and self._holds_labels(each))
+        if self._by_model:
+            likely = (each for each in likely if not is_named(self.columns.names[each], conventions.LABEL))
         prediction = next(likely, None) if self._prediction is None else self._prediction
         return refusals.one_column(self.columns, column, self._label_names, prediction)
 
@@ -349,7 +353,9 @@ class Chooser:
 
     @cached_property
     def _names(self) -> Categories | None:
-        return counted_labels(self.labels, self.reading.ignore_index)
+        if self.truth is None and (classes := self.model.classes) is not None:
+            return Categories(list(classes), np.arange(len(classes)))
+        return counted_labels(self.truth, self.reading.ignore_index)
 
     @property
     def _label_names(self) -> list[str]:

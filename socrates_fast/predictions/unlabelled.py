@@ -1,48 +1,36 @@
 """Read a known model's predictions a part at a time, with no labels and with each row's own text."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from socrates_fast.predictions import arrays, cells, doubts, load
-from socrates_fast.predictions.cells import Categories
 from socrates_fast.predictions.columns import Columns
 from socrates_fast.predictions.formats import opening, read_parts
 from socrates_fast.predictions.header import Request
 from socrates_fast.predictions.ids import find_id
-from socrates_fast.predictions.labels import positions
 from socrates_fast.predictions.plan import Plan
-from socrates_fast.predictions.reading import Kind, Reading
+from socrates_fast.predictions.reading import KnownModel, Reading
 from socrates_fast.predictions.records import Confidences, Predictions
 from socrates_fast.predictions.roles import Chooser, Roles
 
 
 def stream_unlabelled(
-    path: str | Path, reading: Reading, *, classes: Sequence[str] | None, kind: Kind | None
+    path: str | Path, reading: Reading, model: KnownModel
 ) -> Iterator[Predictions | Confidences]:
-    """Yield a table or a .npy file in parts, and other arrays whole. `kept` has the ids and the text.
-
-    The model's `classes` stand in for the labels in finding its columns, and its `kind` of output holds where
-    neither the flags nor the file give one.
-    """
+    """Yield a table or a .npy file in parts, and other arrays whole. `kept` has the ids and the text."""
     path = Path(path)
-    known = None if classes is None else Categories(list(classes), np.arange(len(classes)))
     plan = None
     with opening(path):
         for part in _parts(path, reading):
             if plan is None:
                 flagged = part.find([name for name in (reading.label, reading.id) if name], "--label or --id")
-                roles = Chooser(part, reading, known, flagged, kind).roles()
+                roles = Chooser(part, reading, None, flagged, model).roles()
                 id_column = find_id(part, reading.id, roles.columns)
                 plan = Plan(path, reading, roles, id=id_column, kept=_own_text(part, roles, id_column))
             data = plan.take(part, None)
             if isinstance(data, Predictions) and not part.first_row and reading.kind is None:
-                _check_kind(data)
-            if isinstance(data, Predictions) and plan.roles.positive is not None and classes is not None:
-                data = _with_other_class(data, classes)
-            yield data
+                doubts.check_kind(data)
+            yield load.with_other_class(data, model)
 
 
 def _parts(path: Path, reading: Reading) -> Iterator[Columns]:
@@ -64,21 +52,3 @@ def _own_text(part: Columns, roles: Roles, id_column: int | None) -> dict[str, i
         if column == id_column or (column not in used and (is_text or is_whole)):
             kept[f"{name}_{column}" if name in kept else name] = column
     return kept
-
-
-def _check_kind(data: Predictions) -> None:
-    """Without labels, no figure would show that the outputs were taken for the other kind."""
-    if doubts.look_like_probabilities(data) != (data.kind == "probs"):
-        seen = "sum to 1, but would be read as logits" if data.kind == "logits" else "are not probabilities"
-        raise ValueError(f"its rows {seen}; say what they hold, with --kind logits or --kind probs")
-
-
-def _with_other_class(data: Predictions, classes: Sequence[str]) -> Predictions:
-    """One class's probability leaves the other unnamed."""
-    assert data.classes is not None
-    (place,) = positions(data.classes[1:], classes)
-    return (
-        replace(data, classes=[classes[1 - place], classes[place]])
-        if len(classes) == 2 and place >= 0
-        else data
-    )

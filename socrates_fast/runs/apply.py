@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,10 +9,10 @@ import numpy as np
 import torch
 
 from socrates_fast.metrics.inputs import as_tensor
-from socrates_fast.predictions import Confidences, Predictions, Reading, Summary, conventions
+from socrates_fast.predictions import Confidences, Predictions, Reading, Summary
 from socrates_fast.predictions.cells import as_objects
 from socrates_fast.predictions.unlabelled import stream_unlabelled
-from socrates_fast.runs.audits import matched, reading_for
+from socrates_fast.runs.audits import known_model, matched, reading_for
 from socrates_fast.score_table import VIEW_SCORES
 from socrates_fast.selection import Selector
 
@@ -50,40 +49,14 @@ def apply_selector(
         raise ValueError(
             "a decision needs no --labels; to check a selector against them, use evaluate --selector"
         )
-    classes = selector.classes
-    if classes is None and selector.columns is not None:
-        classes = [str(number) for number in range(selector.columns - selector.idk)]
     adapted = None
-    for data in stream_unlabelled(
-        path, reading, classes=classes, kind=selector.kind if selector.columns else None
-    ):
+    for data in stream_unlabelled(path, reading, known_model(selector)):
         if isinstance(data, Confidences):
             yield _by_confidence(matched(selector, data), data)
             continue
         if adapted is None:
-            adapted = _for_outputs(selector, data)
+            adapted = matched(selector, data)
         yield _by_outputs(adapted, data)
-
-
-def _for_outputs(selector: Selector, data: Predictions) -> Selector:
-    """The selector in the file's order of classes, under the names that a reader would give them."""
-    headers = data.classes
-    if (
-        headers is not None
-        and selector.classes is not None
-        and not any(map(conventions.series_of, selector.classes))
-    ):
-        # Columns that are merely numbered, in order, are the selector's classes in theirs.
-        numbers = [series[1] for series in map(conventions.series_of, headers) if series]
-        if numbers in ([*range(len(headers))], [*range(1, len(headers) + 1)]):
-            headers = None
-    adapted = matched(selector, replace(data, classes=headers))
-    if headers is not None and selector.classes is not None:
-        by_place = dict(zip(selector.column_order(headers), selector.classes, strict=False))
-        adapted.classes = [by_place[place] for place in range(len(headers))]
-    elif headers is not None and data.reading.positive is None:
-        adapted.classes = conventions.undecorated(headers)
-    return adapted
 
 
 def _by_outputs(selector: Selector, data: Predictions) -> Decisions:

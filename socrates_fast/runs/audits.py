@@ -1,13 +1,18 @@
 """A saved selector, checked on a predictions file or a run."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from socrates_fast.predictions import Confidences, Predictions, Reading
+import numpy as np
+
+from socrates_fast.predictions import Confidences, Predictions, Reading, conventions
+from socrates_fast.predictions.reading import KnownModel, listed
 from socrates_fast.runs.source import Source, held_out
 from socrates_fast.score_table import VIEW_SCORES
 from socrates_fast.selection import Audit, Selector
+from socrates_fast.selection.columns import column_order
 from socrates_fast.selection.outcomes import Outcomes
 from socrates_fast.selection.scanning import scan_outcomes, voted_outcomes
 
@@ -38,13 +43,56 @@ def matched(selector: Selector, predictions: Predictions | Confidences) -> Selec
     adapted.idk = predictions.idk
     adapted.class_dim = predictions.class_dim
     adapted.ignore_index = predictions.ignore_index
-    adapted.classes = predictions.classes or selector.classes
-    if selector.classes is not None and predictions.classes is not None:
-        places = selector.column_order(predictions.classes)
+    own = class_names(selector)
+    found = predictions.classes
+    numbers = _numbers_of(found)
+    if found is None or (
+        own and numbers == [*range(len(found))] and not any(map(conventions.series_of, own))
+    ):
+        # Outputs without names, or merely numbered, are the selector's classes in its order.
+        adapted.classes = own
+    elif own is None:
+        is_table = len(predictions.reading.classes or ()) > 1
+        if selector.per_class and is_table and numbers != sorted(numbers):
+            raise ValueError(
+                f"the selector's thresholds go by position, and the columns {listed(found)} are out of "
+                "order; put them in order with --classes, or fit it with the names of its classes"
+            )
+        are_headers = is_table and predictions.known_labels is None
+        adapted.classes = conventions.undecorated(found) if are_headers else found
+    else:
+        places = column_order(found, own, selector.idk)
+        order = np.argsort(places[: len(own)])
+        adapted.classes = [own[number] for number in order]
         if selector.class_keys is not None:
-            by_place = dict(zip(places, selector.class_keys, strict=False))
-            adapted.class_keys = [by_place[place] for place in range(len(by_place))]
+            adapted.class_keys = [selector.class_keys[number] for number in order]
     return adapted
+
+
+def known_model(selector: Selector) -> KnownModel:
+    """A selector that was fitted on confidences alone knows nothing of the outputs."""
+    if selector.columns is None:
+        return KnownModel(class_names(selector))
+    numbers = [str(number) for number in range(selector.columns - selector.idk)]
+    return KnownModel(class_names(selector) or numbers, selector.kind)
+
+
+def class_names(selector: Selector) -> list[str] | None:
+    return None if selector.classes is None else _bare(selector.classes)
+
+
+def _bare(names: Sequence[str]) -> list[str]:
+    """`cat` for `prob_cat`, which is all that names a class where the labels are numbers."""
+    marked = all(conventions.output_mark(name) and conventions.stated_kind(name) for name in names)
+    return conventions.undecorated(names) if marked else list(names)
+
+
+def _numbers_of(names: Sequence[str] | None) -> list[int]:
+    """Of names numbered from 0 or from 1, in any order, the position that each stands for. Otherwise none."""
+    numbers = [series[1] for series in map(conventions.series_of, names or ()) if series]
+    first = min(numbers, default=0)
+    is_series = first <= 1 and sorted(numbers) == [*range(first, first + len(names or ()))]
+    return [number - first for number in numbers] if is_series else []
 
 
 def audit_of(selector: Selector, predictions: Predictions | Confidences) -> Audit:
@@ -74,7 +122,7 @@ def _matched_to_confidences(selector: Selector, table: Confidences) -> Selector:
     if selector.class_keys is not None and table.classes is not None and table.predicted is not None:
         keys = dict(
             zip(
-                selector.classes or map(str, range(len(selector.class_keys))),
+                class_names(selector) or map(str, range(len(selector.class_keys))),
                 selector.class_keys,
                 strict=True,
             )

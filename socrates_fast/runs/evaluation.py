@@ -15,6 +15,7 @@ from socrates_fast.metrics.confusion import Confusion
 from socrates_fast.metrics.inputs import check_count
 from socrates_fast.metrics.report import MAX_BOOTSTRAP, AccuracyReport
 from socrates_fast.predictions import Confidences, Predictions, Reading, Summary, stream_predictions
+from socrates_fast.predictions.unlabelled import stream_unlabelled
 from socrates_fast.runs import audits
 from socrates_fast.runs.source import Source, held_out, layout_of
 from socrates_fast.selection import Audit, Ranking, Selector, Views, Vote
@@ -133,8 +134,10 @@ def evaluate(
         raise ValueError(f"only a .npy file can be read in chunks, not {source}")
     reading = reading or Reading()
     loaded = None if selector is None else _load_selector(selector, opened)
+    model = None
     if loaded is not None and opened.run is None:
         reading = audits.reading_for(loaded, reading)
+        model = audits.known_model(loaded)
     ece_bins = bins or (15 if opened.run is None else opened.run.config.bins)
     profile = profile or views is not None or zoom is not None
 
@@ -144,8 +147,12 @@ def evaluate(
                 "--bootstrap, --profile, --zoom, --by and --fit-temperature need every row at once; "
                 "add --exact"
             )
+        if loaded is not None and reading.labels is None:
+            return _audit_unlabelled_chunks(opened, reading, loaded)
         return _evaluate_chunks(opened, reading, loaded, ece_bins, temperature)
-    predictions = opened.read(reading, keep=[] if by is None else [by], require_labels=loaded is None)
+    predictions = opened.read(
+        reading, keep=[] if by is None else [by], require_labels=loaded is None, model=model
+    )
     evaluation = Evaluation(opened, predictions.summary, None)
     if isinstance(predictions, Confidences):
         if temperature != 1 or fit_temperature or profile:
@@ -285,6 +292,9 @@ def _groups(
         counted = report or audit
         assert counted is not None
         groups.append(Group(str(name), counted.n, **figures))
+    # Month 10 comes after month 9.
+    if all(group.group.isdecimal() for group in groups):
+        groups.sort(key=lambda group: int(group.group))
     return groups
 
 
@@ -300,10 +310,21 @@ def _subset(predictions: Rows, samples: np.ndarray) -> Rows:
     return replace(predictions, **changes)
 
 
+def _audit_unlabelled_chunks(source: Source, reading: Reading, selector: Selector) -> Evaluation:
+    parts = stream_unlabelled(source.path, reading, audits.known_model(selector))
+    chunks = (part for part in parts if isinstance(part, Predictions))
+    last = next(chunks)
+    selector = audits.matched(selector, last)
+    batches = (((last := chunk).originals, None) for chunk in itertools.chain([last], chunks))
+    audit = selector.audit_batches(batches)
+    return Evaluation(source, last.summary, None, audit)
+
+
 def _evaluate_chunks(
     source: Source, reading: Reading, selector: Selector | None, bins: int, temperature: float
 ) -> Evaluation:
-    chunks = stream_predictions(source.path, reading=reading)
+    model = None if selector is None else audits.known_model(selector)
+    chunks = stream_predictions(source.path, reading=reading, model=model)
     last = next(chunks)
     meter = Meter(bins=bins, temperature=temperature, **layout_of(last))
     selector = None if selector is None else audits.matched(selector, last)

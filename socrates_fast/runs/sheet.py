@@ -29,7 +29,7 @@ def failure_sheet(
 
     def caption(row: int) -> list[str]:
         abstains = ", abstains" if accepted is not None and not accepted[row] else ""
-        said = f"{classes[predicted[row]]} {scanned.confidence[row]:.0%}{abstains}"
+        said = f"{classes[predicted[row]]} ({scanned.confidence[row]:.0%}){abstains}"
         return [said, f"true: {classes[labels[row]]}", names[row]]
 
     def section(title: str, rows: np.ndarray) -> Section:

@@ -8,7 +8,7 @@ from typing import Any
 from socrates_fast.predictions import Confidences, Predictions, Reading, Summary, stream_predictions
 from socrates_fast.runs.source import Source, held_out, layout_of
 from socrates_fast.score_table import VIEW_SCORES
-from socrates_fast.selection import Selector, Views
+from socrates_fast.selection import Selector, UnreachableTarget, Views
 from socrates_fast.selection.fits import Target
 from socrates_fast.selection.outcomes import Outcomes
 from socrates_fast.selection.scanning import voted_outcomes
@@ -31,6 +31,14 @@ class Thresholding:
         by_class["uncertified"] = self.selector.uncertified
         rest = {"out": self.out and str(self.out), "reading": self.summary.to_dict()}
         return {"reachable": True, **chosen, **stored["fitted"], **by_class, **rest}
+
+
+class UnreachableOnSource(UnreachableTarget):
+    """An unreachable target, with what was read: a column that was misread is a likely cause."""
+
+    def __init__(self, error: UnreachableTarget, summary: Summary) -> None:
+        super().__init__(str(error), error.more, error.certifiable_risk)
+        self.summary = summary
 
 
 def threshold(
@@ -70,13 +78,12 @@ def threshold(
 
     if opened.is_large_npy and reading.class_dim is not None and score != AUTO and not fit_temperature:
         fitted = _fit_chunks(opened, reading, request)
-    elif isinstance(predictions := opened.read(reading), Confidences):
-        fitted = Thresholding(_fit_confidences(predictions, opened, reading, request), predictions.summary)
-    elif opened.run is not None and score in VIEW_SCORES:
-        copies = Views(25 if views is None else views, flip=opened.run.config.flip)
-        fitted = Thresholding(_fit_run_views(predictions, opened, copies, request), predictions.summary)
     else:
-        fitted = Thresholding(_fit_outputs(predictions, request), predictions.summary)
+        predictions = opened.read(reading)
+        try:
+            fitted = Thresholding(_fit(predictions, opened, reading, request, views), predictions.summary)
+        except UnreachableTarget as error:
+            raise UnreachableOnSource(error, predictions.summary) from None
 
     if opened.run is not None:
         fitted.selector.weights = opened.run.weights_checksum()
@@ -102,6 +109,21 @@ class _Request:
         return self.target._asdict() | asked | layout_of(predictions) | {"classes": predictions.classes}
 
 
+def _fit(
+    predictions: Predictions | Confidences,
+    source: Source,
+    reading: Reading,
+    request: _Request,
+    views: int | None,
+) -> Selector:
+    if isinstance(predictions, Confidences):
+        return _fit_confidences(predictions, source, reading, request)
+    if source.run is not None and request.score in VIEW_SCORES:
+        copies = Views(25 if views is None else views, flip=source.run.config.flip)
+        return _fit_run_views(predictions, source, copies, request)
+    return _fit_outputs(predictions, request)
+
+
 def _fit_outputs(predictions: Predictions, request: _Request) -> Selector:
     over_views = request.score in VIEW_SCORES
     if over_views and not predictions.has_views:
@@ -115,7 +137,10 @@ def _fit_chunks(source: Source, reading: Reading, request: _Request) -> Threshol
     chunks = stream_predictions(source.path, reading=reading)
     last = next(chunks)
     batches = (((last := chunk).values, chunk.labels) for chunk in itertools.chain([last], chunks))
-    selector = Selector.fit_batches(batches, **request.arguments(last))
+    try:
+        selector = Selector.fit_batches(batches, **request.arguments(last))
+    except UnreachableTarget as error:
+        raise UnreachableOnSource(error, last.summary) from None
     return Thresholding(selector, last.summary)
 
 

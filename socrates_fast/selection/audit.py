@@ -54,6 +54,8 @@ class Audit:
             return "The selector has no target risk to test."
         if self.violated is None:
             return "The certificate is not tested: that takes labels."
+        if not self.accepted:
+            return "The certificate is not tested: no row is accepted."
         target = f"{100 * self.target_risk:g}%"
         if not self.violated:
             return f"The certificate stands: no evidence that the risk is above {target}."

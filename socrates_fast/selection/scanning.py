@@ -20,6 +20,7 @@ class OutcomeCollector:
         self.temperature = temperature
         self.backend: Backend = backend
         self.columns: int | None = None
+        self.labelled = True
         # A bytearray grows in place, where joining the pieces would hold everything twice.
         self._buffers = (bytearray(), bytearray(), bytearray())
         self._dtypes: list[np.dtype] = []
@@ -35,7 +36,10 @@ class OutcomeCollector:
             raise ValueError(
                 f"its shape {tuple(held_out.outputs.shape)} has other columns or dimensions than the first"
             )
+        if self.columns is not None and self.labelled != (held_out.labels is not None):
+            raise ValueError("either every batch has labels, or none has")
         self.columns = held_out.columns
+        self.labelled = held_out.labels is not None
         sizes = np.zeros(len(held_out) if held_out.positional else 0, np.int64)
         for piece in held_out.pieces(samples):
             scanned = held_out.scores(piece, [self.score], self.temperature, self.backend)

@@ -360,10 +360,13 @@ class Selector(nn.Module):
         outcomes = scan_outcomes(held_out, views, self.score, self.temperature, backend, None)
         return self.audit_outcomes(outcomes, held_out.classes, labelled=labels is not None)
 
-    def audit_batches(self, batches: Iterable[tuple[Array, Array]], *, backend: Backend = "auto") -> Audit:
-        """`audit`, on (logits, labels) that come a batch at a time, and of which it keeps no logits."""
+    def audit_batches(
+        self, batches: Iterable[tuple[Array, Array | None]], *, backend: Backend = "auto"
+    ) -> Audit:
+        """`audit`, on (logits, labels or None) that come a batch at a time. It keeps no logits."""
         collector = self._collect(batches, backend)
-        return self.audit_outcomes(collector.outcomes(), (collector.columns or 0) - self.idk)
+        classes = (collector.columns or 0) - self.idk
+        return self.audit_outcomes(collector.outcomes(), classes, labelled=collector.labelled)
 
     def audit_scores(
         self, confidence: Array, correct: Array | None = None, label: Array | None = None
@@ -437,7 +440,7 @@ class Selector(nn.Module):
         """NaN for a class that is never accepted, since even an infinite key does not reach that."""
         return [math.nan if key is None else max(key, self.threshold_key) for key in self.class_keys or ()]
 
-    def _collect(self, batches: Iterable[tuple[Array, Array]], backend: Backend) -> OutcomeCollector:
+    def _collect(self, batches: Iterable[tuple[Array, Array | None]], backend: Backend) -> OutcomeCollector:
         check_score(self.score, self.idk)
         collector = OutcomeCollector(self.score, self.temperature, backend)
         for number, (logits, labels) in enumerate(batches):

@@ -97,6 +97,20 @@ def test_probabilities_are_never_taken_for_logits(apply, cli, expected):
     assert decisions(apply("s.json", "t.csv", "--kind", "probs")) == expected
 
 
+def test_the_logits_of_one_more_class_are_not_left_out(apply, cli, expected):
+    write("t.csv", {"owl": LOGITS[::-1, 0]} | shuffled())
+    status, out, err = cli("apply", "s.json", "t.csv")
+    assert (status, out, "'owl' may be logits" in err) == (2, "", True)
+    assert decisions(apply("s.json", "t.csv", "--classes", "=fox,cat,dog,idk")) == expected
+
+
+def test_negative_numbers_stay_numbers_and_classes_lose_their_prefix(apply):
+    sf.Selector(0.0, idk=False, kind="probs", columns=2, classes=["prob_no", "prob_yes"]).save("b.json")
+    write("t.csv", {"id": ["-1", "-1+2", "-007"], "logit_yes": [1.5, -1.5, 1.5], "logit_no": [0.5] * 3})
+    rows = [(row["id"], row["class"]) for row in apply("b.json", "t.csv")]
+    assert rows == [("-1", "yes"), ("'-1+2", "no"), ("'-007", "yes")]
+
+
 def test_a_confidence_or_one_probability_is_enough(apply):
     sf.Selector.from_scores([0.6, 0.7, 0.8, 0.9], [True] * 4, coverage=0.5).save("c.json")
     write("t.csv", {"text": ["a", "b"], "pred": ["x", "y"], "confidence": [0.9, 0.6]})

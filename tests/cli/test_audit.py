@@ -72,9 +72,13 @@ def test_any_form_of_the_same_predictions_gets_the_same_audit(audited, cli, data
         }
 
     expected = counts("p.npz")
+    write_table("numbered.csv", label=labels, z0=logits[:, 0], z1=logits[:, 1], z2=logits[:, 2])
+    assert counts("numbered.csv") == expected
     assert counts("turned.csv", "--kind", "probs") == counts("top.csv") == expected
     assert counts("x.npy", "--labels", "y.npy", "--chunked") == expected
-    assert counts("x.npy") == {name: (accepted, None) for name, (accepted, _) in expected.items()}
+    write_table("bare.csv", age=40 + logits[:, 0], fox=logits[:, 2], cat=logits[:, 0], dog=logits[:, 1])
+    unlabelled = {name: (accepted, None) for name, (accepted, _) in expected.items()}
+    assert counts("x.npy") == counts("x.npy", "--chunked") == counts("bare.csv") == unlabelled
 
     np.savez("other.npz", logits=logits, labels=labels, classes=["cat", "dog", "owl"])
     np.savez("fewer.npz", logits=logits[:, :2], labels=labels % 2)
@@ -83,13 +87,46 @@ def test_any_form_of_the_same_predictions_gets_the_same_audit(audited, cli, data
         assert (status, out, message in err) == (2, "", True)
 
 
+@pytest.mark.parametrize("flags", ["", "--labels y.npy", "--labels y.npy --chunked"])
+def test_an_audit_never_takes_probabilities_for_logits(audited, cli, data, flags):
+    logits, labels = data
+    probs = logits.double().softmax(1)
+    np.save("x.npy", probs)
+    np.save("y.npy", labels)
+    selector = sf.Selector.fit(probs, labels, idk=False, risk=0.08, kind="probs")
+    selector.save("probs.json")
+    got = audited("x.npy", *flags.split(), selector="probs.json")
+    assert got["audit"]["accepted"] == selector.fitted.accepted
+    status, out, err = cli("evaluate", "x.npy", *flags.split(), "--selector", "s.json")
+    assert (status, out, "--kind probs" in err) == (2, "", True)
+
+
+def test_thresholds_by_position_refuse_columns_out_of_order(audited, cli, data):
+    logits, labels = data
+    selector = sf.Selector.fit(logits, labels, idk=False, risk=0.08, per_class=True)
+    selector.save("n.json")
+    write_table("t.csv", label=labels, z2=logits[:, 2], z0=logits[:, 0], z1=logits[:, 1])
+    status, _, err = cli("evaluate", "t.csv", "--selector", "n.json")
+    assert (status, "out of order" in err) == (2, True)
+    got = audited("t.csv", "--classes", "z0,z1,z2", selector="n.json")
+    assert got["audit"]["accepted"] == selector.fitted.accepted
+
+
+def test_a_certificate_is_not_said_to_stand_on_no_rows(data):
+    logits, labels = data
+    selector = sf.Selector.load("s.json")
+    assert "no row is accepted" in selector.audit(logits / 1000, labels).verdict
+    with pytest.raises(ValueError, match="every batch has labels"):
+        selector.audit_batches([(logits, None), (logits, labels)])
+
+
 def test_each_group_gets_its_own_figures(audited, cli, data):
     logits, labels = data
-    site = np.arange(1500) % 3 // 2
+    site = 9 + np.arange(1500) % 3 // 2
     write_table("t.csv", label=labels, site=site, **dict(zip(NAMES, logits.T, strict=True)))
     groups = audited("t.csv", "--kind", "logits", "--by", "site")["groups"]
-    assert [(each["group"], each["n"]) for each in groups] == [("0", 1000), ("1", 500)]
-    rows = (logits[site == 1], labels[site == 1])
+    assert [(each["group"], each["n"]) for each in groups] == [("9", 1000), ("10", 500)]
+    rows = (logits[site == 10], labels[site == 10])
     assert groups[1]["ece"] == pytest.approx(sf.evaluate(*rows, idk=False).ece, abs=1e-6)
     assert groups[1]["risk"] == sf.Selector.load("s.json").audit(*rows).risk
     assert f"{groups[1]['accuracy']:.2%}" in cli("evaluate", "t.csv", "--kind", "logits", "--by", "site")[1]

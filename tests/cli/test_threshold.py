@@ -57,6 +57,7 @@ def test_an_unreachable_target_exits_1_and_keeps_the_old_selector(cli):
     status, out, err = cli("threshold", "p.npz", "--risk", 0.001, "--out", "s.json", "--json")
     assert (status, json.loads(out)["reachable"], Path("s.json").read_text()) == (1, False, "old")
     assert "about 2995 accepted rows" in err
+    assert f"read {json.loads(out)['reading']['rows']:,} rows of p.npz" in err
 
 
 def test_the_rows_that_fit_the_temperature_do_not_certify(fit, data, monkeypatch):

@@ -69,7 +69,7 @@ def test_pycaret(read_back, model, kind):
 
 
 @pytest.mark.parametrize("named", [True, False])
-@pytest.mark.parametrize("place", ["first", "last", "apart"])
+@pytest.mark.parametrize("place", ["first", "last", "apart", "standardised"])
 def test_a_feature_beside_logits_is_refused_with_each_reading(read_back, model, named, place):
     label = {"label": model.names if named else model.labels}
     logits = by_class(model.logits, model.classes)
@@ -77,6 +77,7 @@ def test_a_feature_beside_logits_is_refused_with_each_reading(read_back, model, 
         "first": label | {"age": model.age} | logits,
         "last": label | logits | {"loss": -np.log(model.probs[np.arange(120), model.labels])},
         "apart": {"x": 2.5 * model.noise} | label | logits,
+        "standardised": label | {"height": model.noise} | logits,
     }[place]
     with pytest.raises(ValueError, match=r"--classes oak,elm,ash or --classes "):
         read_back(columns, kind="logits")
@@ -92,6 +93,12 @@ def test_a_class_that_is_never_a_label_stays_a_class(read_back, model):
     assert_outputs(data, model.logits[rows], model.labels[rows])
     data = read_back({"label": model.names[rows]} | by_class(model.probs[rows], model.classes), kind="probs")
     assert_outputs(data, model.probs[rows], model.labels[rows])
+
+
+def test_a_label_that_names_no_column_is_the_cause_given(read_back, model):
+    labels = np.where(model.labels == 0, "fir", model.names)
+    with pytest.raises(ValueError, match="label 'fir' in row"):
+        read_back({"label": labels} | by_class(model.probs, model.classes, "prob_{}"))
 
 
 def test_two_models_in_one_table_are_refused(read_back, model):
