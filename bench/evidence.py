@@ -209,7 +209,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--train-rows", type=int, default=8_000)
     parser.add_argument("--tune-rows", type=int, default=2_000)
     parser.add_argument("--val-rows", type=int, default=2_000)
-    parser.add_argument("--risk", type=float, default=0.1)
+    parser.add_argument("--risk", type=float, default=0.2)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--jobs", type=int, default=2, help="runs at once, each on one thread")
     return parser.parse_args()

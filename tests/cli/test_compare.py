@@ -49,7 +49,8 @@ def methods(cli, *arguments):
 
 
 def test_seeds_give_a_mean_and_a_sample_deviation(cli, make_run, tmp_path):
-    right, wrong = [2.0, 0.0], [0.0, 1.0]
+    right = [2.0, 0.0]
+    wrong = [0.0, 1.0]
     first = make_run("a", {"test": [right] * 3 + [wrong], "test-fog": [wrong]}, loss="focal")
     make_run("b", {"test": [right, *[wrong] * 3], "test-fog": [right]}, eces=(0.5, 0.3), loss="focal", seed=1)
     (focal,) = methods(cli, tmp_path / "runs", first).values()
@@ -79,7 +80,8 @@ def test_each_score_with_idk_competing_and_without(cli, make_run):
 
 
 def test_the_temperature_comes_from_the_validation_set(cli, make_run):
-    val, test = [[4.0, 0.0]] * 3 + [[0.0, 4.0]], [[4.0, 0.0]] * 9 + [[0.0, 4.0]]
+    val = [[4.0, 0.0]] * 3 + [[0.0, 4.0]]
+    test = [[4.0, 0.0]] * 9 + [[0.0, 4.0]]
     found = methods(cli, make_run("a", {"val": val, "test": test}, loss="ce"))
     scaled = found["cross-entropy + temperature scaling"]
     assert scaled["temperature"]["mean"] == pytest.approx(3.640957)
@@ -147,7 +149,8 @@ def test_a_plotted_curve_is_the_mean_of_its_seeds_whatever_their_scales(cli, mak
 
 
 def test_runs_that_cannot_be_compared(cli, make_run, tmp_path):
-    one, shorter = make_run("a", {"test": WITH_IDK}), make_run("b", {"test": WITH_IDK[:3]}, seed=1)
+    one = make_run("a", {"test": WITH_IDK})
+    shorter = make_run("b", {"test": WITH_IDK[:3]}, seed=1)
     unfinished = make_run("c", {"test": WITH_IDK})
     (unfinished / "report.json").unlink()
     for arguments, message in [

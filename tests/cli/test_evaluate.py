@@ -79,7 +79,8 @@ def test_a_table_gives_the_same_as_the_arrays(report):
     np.savetxt(
         "t.tsv", np.c_[np.load("y.npy"), np.load("x.npy")], delimiter="\t", header="label\ta\tb\tc\tidk"
     )
-    table, arrays = report("t.tsv", "--kind", "logits", "--idk"), report("p.npz")
+    table = report("t.tsv", "--kind", "logits", "--idk")
+    arrays = report("p.npz")
     assert [table["ece"], table["aurc"]] == pytest.approx([arrays["ece"], arrays["aurc"]], abs=1e-6)
 
 

@@ -61,7 +61,8 @@ def test_an_unreachable_target_exits_1_and_keeps_the_old_selector(cli):
 
 
 def test_the_rows_that_fit_the_temperature_do_not_certify(fit, data, monkeypatch):
-    seen, real = [], selection.fit_temperature
+    seen = []
+    real = selection.fit_temperature
     monkeypatch.setattr(tuning, "fit_temperature", lambda *a, **k: seen.append(a[0]) or real(*a, **k))
     got = fit("p.npz", "--risk", 0.1, "--fit-temperature")
     logits, labels = data

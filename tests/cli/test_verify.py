@@ -115,7 +115,8 @@ def shift_the_confidence(result, *arguments):
 def test_a_wrong_kernel_is_caught_on_its_own_instruction_set(
     cli, monkeypatch, kernel, fault, check, quantity
 ):
-    sound, broken = getattr(CpuKernels, kernel), CpuKernels("baseline").native
+    sound = getattr(CpuKernels, kernel)
+    broken = CpuKernels("baseline").native
 
     def wrong(self, *arguments):
         result = sound(self, *arguments)

@@ -162,7 +162,8 @@ def test_any_cut_is_refused_and_no_damage_crashes(suffix, tmp_path):
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_chunks_add_up_to_the_file(order, tmp_path, monkeypatch):
     monkeypatch.setattr(load, "CHUNK_BYTES", 1000)
-    values, labels = np.random.default_rng(0).normal(size=(100, 3)), np.arange(100) % 3
+    values = np.random.default_rng(0).normal(size=(100, 3))
+    labels = np.arange(100) % 3
     np.save(tmp_path / "x.npy", np.asarray(values, order=order))
     np.save(tmp_path / "y.npy", labels)
     chunks = list(stream_predictions(tmp_path / "x.npy", labels=tmp_path / "y.npy"))

@@ -10,7 +10,8 @@ from socrates_fast.predictions import load_predictions, read_predictions
 duckdb = pytest.importorskip("duckdb")
 
 CLEAN = "label,cat,dog\ndog,0.25,0.75\ncat,0.5,0.5\ndog,0.875,0.125\n"
-VALUES, LABELS = [[0.25, 0.75], [0.5, 0.5], [0.875, 0.125]], [1, 0, 1]
+VALUES = [[0.25, 0.75], [0.5, 0.5], [0.875, 0.125]]
+LABELS = [1, 0, 1]
 LINES = CLEAN.splitlines()
 
 

@@ -7,7 +7,8 @@ from socrates_fast.selection.boundary import boundary, corners, crossing_probabi
 
 def toss_by_toss(found, rows, risk):
     """The crossing probability from the whole distribution of errors, after every single toss."""
-    alive, reached = np.ones(1), 0.0
+    alive = np.ones(1)
+    reached = 0.0
     for tosses in range(1, rows + 1):
         alive = np.convolve(alive, [1 - risk, risk])
         wrong = np.arange(tosses + 1)

@@ -92,7 +92,8 @@ def test_a_poor_model_is_told_from_a_small_sample():
 
 
 def test_the_threshold_is_midway_and_ignores_row_order():
-    key, correct = np.arange(200.0), np.arange(200) >= 100
+    key = np.arange(200.0)
+    correct = np.arange(200) >= 100
     order = np.random.default_rng(0).permutation(200)
     threshold, reached = fit(key, correct, risk=0.05)
     assert threshold % 1 == 0.5

@@ -27,7 +27,8 @@ def test_entropy_of_a_useless_and_of_a_perfect_score():
 
 
 def test_the_zoom_keeps_one_right_closed_bin():
-    confidence, gap = torch.tensor([0.4, 0.45, 0.5, 0.6]), torch.tensor([0.1, 0.05, 0.35, 0.3])
+    confidence = torch.tensor([0.4, 0.45, 0.5, 0.6])
+    gap = torch.tensor([0.1, 0.05, 0.35, 0.3])
     correct = torch.tensor([True, False, True, True])
     zoomed = sf.zoom(confidence, gap, correct, within=(0.4, 0.5), classes=5)
     assert (zoomed.wrong[0], zoomed.right[3], zoomed.right.sum()) == (0.5, 0.5, 0.5)
@@ -37,7 +38,8 @@ def test_the_zoom_keeps_one_right_closed_bin():
 
 def test_each_score_is_judged_by_its_own_labels():
     clean = torch.randn(300, 5)
-    logits, labels = clean + torch.randn(5, 300, 5), clean[:, :4].argmax(1)
+    logits = clean + torch.randn(5, 300, 5)
+    labels = clean[:, :4].argmax(1)
     voted = sf.vote(logits, idk=True)
     rankings = sf.compare_scores(sf.scores(logits[0], idk=True), labels, classes=4, vote=voted, zoom_at=0.5)
     for name in ("confidence", "gap", "idk"):

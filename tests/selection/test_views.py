@@ -70,7 +70,8 @@ def test_default_views_move_a_dot_as_far_as_stated(side, shift, flip):
 
 
 def test_a_transform_is_seeded_and_leaves_the_caller_alone():
-    inputs, state = torch.zeros(2, 5), torch.get_rng_state()
+    inputs = torch.zeros(2, 5)
+    state = torch.get_rng_state()
     views = sf.Views(4, transform=lambda batch: batch.add_(torch.rand(5)))
     first = torch.stack(list(views(inputs)))
     assert torch.equal(torch.get_rng_state(), state)
@@ -108,7 +109,8 @@ def test_score_views_holds_one_view_of_one_batch():
 
 @pytest.mark.gpu
 def test_score_views_follows_the_model_to_its_gpu():
-    model, images = nn.Sequential(nn.Flatten(), nn.Linear(64, 5)), torch.rand(9, 1, 8, 8)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 5))
+    images = torch.rand(9, 1, 8, 8)
     expected = sf.score_views(model, images, idk=True)[1]
     got = sf.score_views(model.cuda(), images, idk=True)[1]
     torch.testing.assert_close(got.min_confidence.cpu(), expected.min_confidence)
