@@ -74,9 +74,11 @@ template <bool KEPT, class Width>
 NOT_INLINE void sweep_lanes(const Tile& tile, int groups, Width classes, bool idk, const RowGradient* gradients) {
   for (int group = 0; group < groups; group++) {
     const RowGradient& g = gradients[group];
-    const Floats first = KEPT ? g.at_top : g.peak, second = KEPT ? g.at_second : g.scale, floor = g.floor;
+    const Floats at_top = g.at_top, at_second = g.at_second, peak = g.peak, scale = g.scale, floor = g.floor;
     Floats* z = tile[group];
-    for_each_column(classes, [&](int j) INLINED { z[j] = (KEPT ? from_kept : from_logits)(z[j], first, second, floor); });
+    for_each_column(classes, [&](int j) INLINED {
+      z[j] = KEPT ? from_kept(z[j], at_top, at_second, floor) : from_logits(z[j], peak, scale, floor);
+    });
     if (idk) z[classes] = g.at_idk;
   }
 }

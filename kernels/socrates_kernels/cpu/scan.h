@@ -54,13 +54,21 @@ template <bool SQUARES, bool KEEP>
 struct Sums {
   Floats plain = ZERO, squares = ZERO;
 
-  // Returns what ScanSpec::keep keeps.
-  INLINE Floats add(Floats z, Floats second, float scale) {
+  struct Begun {
+    ReducedExp e;
+    Ints alone;
+  };
+
+  static INLINE Begun begin(Floats z, Floats second, float scale) {
     const Ints alone = z > second;
-    const Floats e = exp(KEEP ? without(alone, z - finite(second)) : min(ZERO, z - finite(second)), scale);
+    return {reduce_exp(KEEP ? without(alone, z - finite(second)) : min(ZERO, z - finite(second)), scale), alone};
+  }
+  // Returns what ScanSpec::keep keeps.
+  INLINE Floats add(Begun begun) {
+    const Floats e = begun.e.value();
     plain += e;
     if constexpr (SQUARES) squares += e * e;
-    return with_all_bits(alone, e);
+    return with_all_bits(begun.alone, e);
   }
   INLINE void operator+=(const Sums& other) { plain += other.plain, squares += other.squares; }
 };
@@ -109,7 +117,7 @@ NOT_INLINE void sum_exponentials(const Tile& tile, int groups, Width classes, fl
     Floats* z = tile[group];
     const Floats second = scans[group].second;
     const auto sums = sum_columns<Sums<SQUARES, KEEP>>(classes, [&](auto& sum, int j) INLINED {
-      const Floats kept = sum.add(z[j], second, KEEP ? 1 : scale);
+      const Floats kept = sum.add(sum.begin(z[j], second, KEEP ? 1 : scale));
       if constexpr (KEEP) z[j] = kept;
     });
     scans[group].rest = sums.plain - 1.0f, scans[group].squares = sums.squares - 1.0f;
@@ -170,7 +178,14 @@ class Scanner {
                                KEEP ? kept + row * logits.columns : nullptr);
   }
 
-  // Visit a block, with -inf beyond its end.
+  // The first two vectors of a block, with -inf beyond its end.
+  INLINE Pair first_pair(const T* block, int length) const {
+    auto partial = [&](int at) INLINED {
+      return at < length ? (LANE_NUMBERS < length - at ? reader.load_past(block + at) : splat(-INF)) : splat(-INF);
+    };
+    return {partial(0), partial(LANES)};
+  }
+
   template <bool PREFETCH, class Visit>
   INLINE void for_each_pair(const T* block, int length, Visit visit) const {
     int64_t j = 0;
@@ -179,10 +194,7 @@ class Scanner {
       if constexpr (PREFETCH) prefetch_pair(block, j);
       visit(load_pair(block + j), j);
     }
-    auto partial = [&](int64_t at) {
-      return at < length ? (LANE_NUMBERS < int(length - at) ? reader.load_past(block + at) : splat(-INF)) : splat(-INF);
-    };
-    if (j < length) visit(Pair{partial(j), partial(j + LANES)}, j);
+    if (j < length) visit(first_pair(block + j, int(length - j)), j);
   }
 
   int find(const T* block, int length, float value, int skip) const {
@@ -233,15 +245,22 @@ class Scanner {
         squares = (squares - 1) * shrink * shrink + old_top * old_top;
       }
       Sums<SQUARES, KEEP> sums;
-      for_each_pair<true>(block, length, [&](Pair z, int64_t j) INLINED {
-        Pair e{sums.add(z.first, second, scale), sums.add(z.second, second, scale)};
-        if constexpr (KEEP) {
-          prefetch_pair(kept, j);
-          if (j + 2 * LANES <= length) return store_pair(kept + j, e);
-          store_some(kept + j, e.first, length - j);
-          if (j + LANES < length) store_some(kept + j + LANES, e.second, length - j - LANES);
-        }
+      // Each exp is begun a step ahead. As one chain it fills the scheduler with waiting instructions: 8% slower.
+      auto begin_pair = [&](Pair z) INLINED {
+        return std::pair{sums.begin(z.first, second, scale), sums.begin(z.second, second, scale)};
+      };
+      auto ahead = begin_pair(first_pair(block, length));
+      for_each_pair<true>(block + 2 * LANES, length - 2 * LANES, [&](Pair z, int64_t j) INLINED {
+        const Pair e{sums.add(ahead.first), sums.add(ahead.second)};
+        ahead = begin_pair(z);
+        if constexpr (KEEP) prefetch_pair(kept, j), store_pair(kept + j, e);
       });
+      const Pair e{sums.add(ahead.first), sums.add(ahead.second)};
+      if constexpr (KEEP) {
+        const int j = (length - 1) / (2 * LANES) * 2 * LANES;
+        store_some(kept + j, e.first, length - j);
+        if (j + LANES < length) store_some(kept + j + LANES, e.second, length - j - LANES);
+      }
       plain += sum_lanes(sums.plain);
       if constexpr (SQUARES) squares += sum_lanes(sums.squares);
       if (spec.mean_gap) mean += part_of_mean(block, length, finite(all.top));

@@ -2,19 +2,33 @@
 #pragma once
 #include "simd.h"
 
-// exp(x * scale), for a product up to 88. exp(0) is exactly 1. Without KEEP_NAN, NaN gives 0.
+// exp in two halves, which a loop can overlap: the value is power * 2^r, with |r| <= 1/2.
+struct ReducedExp {
+  Floats power, r;
+
+  // A minimax fit of the relative error.
+  INLINE Floats value() const {
+    const Floats high = 0.0555073374f + r * (0.00967151264f + r * 0.00132647291f);
+    return power * (1.0f + r * (0.693146978f + r * (0.240222421f + r * high)));
+  }
+};
+
 template <bool KEEP_NAN = true>
-INLINE Floats exp(Floats x, float scale = 1) {
+INLINE ReducedExp reduce_exp(Floats x, float scale = 1) {
   // Adding 1.5 * 2^23 rounds to an integer n. With 127 more, the low bits are the exponent field of 2^n,
   // which is that of 0.0 at the lower limit.
   constexpr float ROUND = 12582912.0f + 127;
   const float to_base_2 = scale * 1.44269504f;
   const Floats lowest = splat(-127 / to_base_2);
   x = KEEP_NAN ? max(lowest, x) : max(x, lowest);
-  Floats rounded = x * to_base_2 + ROUND, r = x * to_base_2 - (rounded - ROUND);
-  // A minimax fit of the relative error of 2^r on |r| <= 1/2.
-  Floats series = 1.0f + r * (0.693146978f + r * (0.240222421f + r * (0.0555073374f + r * (0.00967151264f + r * 0.00132647291f))));
-  return series * Floats(Bits(rounded) << 23);
+  const Floats rounded = x * to_base_2 + ROUND;
+  return {Floats(Bits(rounded) << 23), x * to_base_2 - (rounded - ROUND)};
+}
+
+// exp(x * scale), for a product up to 88. exp(0) is exactly 1. Without KEEP_NAN, NaN gives 0.
+template <bool KEEP_NAN = true>
+INLINE Floats exp(Floats x, float scale = 1) {
+  return reduce_exp<KEEP_NAN>(x, scale).value();
 }
 
 // 1 - exp(x) for x <= 0, accurate near 0.
