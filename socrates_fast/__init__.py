@@ -6,7 +6,7 @@ Exports are lazy: importing the package imports no torch, and using a loss impor
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _EXPORTS = {
     "backends": ["backend_for"],

@@ -113,6 +113,11 @@ class Selector(nn.Module):
         self.class_fits = None if class_keys is None else list(class_fits or [None] * len(class_keys))
         self.weights = None if weights is None else str(weights)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A module that an earlier release pickled lacks the later settings."""
+        later = dict.fromkeys(("ignore_index", "class_keys", "class_fits", "weights"))
+        super().__setstate__({"class_dim": 1, **later, **state})
+
     @property
     def threshold(self) -> float:
         """The threshold as a score in [0, 1]. Of thresholds by class, the lowest."""

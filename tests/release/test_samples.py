@@ -79,6 +79,15 @@ def test_a_loss_goes_on_from_its_state(figures, name):
     assert_holds(criterion(*inputs.batch(2)).item(), figures["losses"][name])
 
 
+@pytest.mark.usefixtures("figures")
+def test_a_selector_that_was_pickled_whole_decides_the_same():
+    pickled = torch.load("selector.pickle", weights_only=False)
+    saved = sf.Selector.load("selector.json")
+    assert pickled.to_dict() == saved.to_dict()
+    logits = inputs.batch(1)[0]
+    assert all(map(torch.equal, pickled(logits), saved(logits)))
+
+
 def test_a_loss_that_was_pickled_whole_goes_on(figures):
     criterion = torch.load("criterion.pickle", weights_only=False)
     assert_holds(criterion(*inputs.batch(2)).item(), figures["losses"]["SocratesLoss"])

@@ -44,6 +44,7 @@ def write_selector(out):
     (out / "report.json").write_text(command(f"evaluate {out / 'predictions.npz'} --json"))
     selector = sf.Selector.fit(logits, labels, idk=True, risk=0.1, score="gap", classes=["a", "b", "c"])
     selector.save(out / "selector.json")
+    torch.save(selector, out / "selector.pickle")
     return {name: value.tolist() for name, value in selector(logits[:20])._asdict().items()}
 
 
