@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     Loss = str
 else:
     Loss = Literal[tuple(METHODS)]
-Recipe = Literal["default", "socrates-paper", "gap-vgg16", "gap-efficientnet"]
+Recipe = Literal["default", "noisy-labels", "socrates-paper", "gap-vgg16", "gap-efficientnet"]
 
 NAMED_DATA = ("digits", "cifar10", "cifar100", "svhn", "food101", "fashion-mnist")
 MAX_SIDE = 2048

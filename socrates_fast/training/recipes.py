@@ -29,6 +29,8 @@ _GAP = {
 }
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
+    # The winner of bench/evidence.py. It sets only the method, and so suits any data and model.
+    "noisy-labels": {"loss": "socrates", "gamma": 0.0, "average": True, "keep": "best"},
     "socrates-paper": {
         "data": "cifar10",
         "model": "vgg16",

@@ -1,5 +1,5 @@
 import math
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
@@ -24,6 +24,11 @@ def test_warm_ups_are_the_papers_and_shrink_with_the_run(loss, epochs):
     assert configure(recipe="socrates-paper", loss=loss).warmup_epochs == epochs
     assert configure(recipe="socrates-paper", loss=loss, epochs=30).warmup_epochs == epochs // 10
     assert configure(recipe="socrates-paper", loss=loss, warmup_epochs=0).warmup_epochs == 0
+
+
+def test_the_recipe_for_noisy_labels_changes_only_the_method():
+    expected = configure(data="cifar10", gamma=0.0, average=True, keep="best")
+    assert configure(recipe="noisy-labels", data="cifar10") == replace(expected, recipe="noisy-labels")
 
 
 def test_the_gap_recipes_are_the_papers():
