@@ -48,7 +48,12 @@ def compiler_is_loaded() -> bool:
 
 
 def direct_apply(function: type[Function]) -> Callable[..., Tensor]:
-    """`Function.apply` spends 2 µs in Python on functorch, whose tensors never get as far as a kernel."""
+    """`Function.apply` spends 2 µs in Python on functorch, whose tensors never get as far as a kernel.
+
+    The backward node spends as long on finding `backward` again at every call.
+    """
+    node: Any = function._backward_cls
+    node.apply = function.backward
     return super(Function, function).apply  # type: ignore[misc]
 
 

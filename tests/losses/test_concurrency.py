@@ -86,6 +86,17 @@ def test_forked_workers_after_the_parent_has_used_its_threads():
     assert_close(found, [(each[0], each[3]) for each in expected])
 
 
+def test_threads_that_store_millions_of_targets_keep_the_last_of_equal_indices():
+    logits = torch.randn(10_000, 3)
+    labels = torch.randint(2, (10_000,)).index_fill(0, torch.arange(0, 10_000, 7), -100)
+    index = 1000 * torch.randint(3000, (10_000,))
+    targets = torch.ones(3_000_000)
+    expected = targets.double()
+    sf.sat_loss(logits, labels, targets, index)
+    sf.reference.sat_loss(logits.double(), labels, expected, index)
+    assert_close(targets, expected.float())
+
+
 def test_the_thread_count_changes_no_row_and_leaves_subnormals_on():
     logits = torch.randn(3000, 11)
     two = everything(logits)

@@ -4,17 +4,31 @@
 
 // What does not depend on the label. Each e_x is exp(z_x - peak), but e_second is exp(second - top).
 struct Softmax {
-  Floats z_u, peak, p_peak, log_sum;
-  Floats e_top, e_u, e_second;
-  Floats excess;  // the other real classes, over the top
+  Floats z_u, peak, e_top, e_u, e_second;
+  Floats excess;           // the other real classes, over the top
+  Floats beyond_peak;      // all other columns, over the peak
+  Floats p_peak, log_sum;  // only after normalise
+
+  INLINE void normalise() { p_peak = 1.0f / (1.0f + beyond_peak), log_sum = log1p(beyond_peak); }
 };
 
 INLINE Softmax softmax_of(const Scan& s, Floats z_u) {
   Floats top = finite(s.top), one = splat(1.0f);
   Floats e_second = exp(s.second - top), excess = s.rest * e_second;
   Floats lesser = exp(-abs(top - z_u)), e_top = z_u > top ? lesser : one, e_u = z_u > top ? one : lesser;
-  Floats beyond_peak = excess * e_top + lesser;
-  return {z_u, max(z_u, top), 1.0f / (1.0f + beyond_peak), log1p(beyond_peak), e_top, e_u, e_second, excess};
+  return {z_u, max(z_u, top), e_top, e_u, e_second, excess, excess * e_top + lesser, ZERO, ZERO};
+}
+
+// The exponentials that do.
+struct OfLabel {
+  Floats z_y, z_k;
+  Floats e_y;        // exp(z_y - top)
+  Floats k_ahead;    // 1 - p_u / p_k
+};
+
+INLINE OfLabel of_label(const Scan& s, Floats z_u, Floats z_y) {
+  const Floats z_k = z_y == s.top ? s.second : s.top;
+  return {z_y, z_k, exp(z_y - finite(s.top)), one_minus_exp(z_u - z_k)};
 }
 
 // Each not_x is 1 - p_x, taken from the other columns where subtracting would cancel.
@@ -25,9 +39,10 @@ struct Probabilities {
   Ints k_is_real;
 };
 
-INLINE Probabilities probabilities(const Scan& s, const Softmax& m, Floats z_y) {
+INLINE Probabilities probabilities(const Scan& s, const Softmax& m, const OfLabel& label) {
   Probabilities p;
-  Floats e_y = exp(z_y - finite(s.top)), q_top = 1.0f / (1.0f + m.excess);
+  const auto [z_y, z_k, e_y, k_ahead] = label;
+  Floats q_top = 1.0f / (1.0f + m.excess);
   Floats p_top = m.e_top * m.p_peak, not_top = (m.excess * m.e_top + m.e_u) * m.p_peak;
 
   Ints y_leads = z_y == s.top;
@@ -42,10 +57,9 @@ INLINE Probabilities probabilities(const Scan& s, const Softmax& m, Floats z_y) 
   p.not_u = (1.0f + m.excess) * p_top;
   p.log_p_u = (m.z_u - m.peak) - m.log_sum;
 
-  Floats z_k = y_leads ? s.second : s.top;
   p.k_is_real = (z_k >= m.z_u) & (z_k > -INF);
   p.p_k = y_leads ? m.e_second * p_top : p_top;
   p.not_k = y_leads ? 1.0f - p.p_k : not_top;
-  p.alpha = p.k_is_real ? p.p_k * one_minus_exp(m.z_u - z_k) : ZERO;
+  p.alpha = p.k_is_real ? p.p_k * k_ahead : ZERO;
   return p;
 }

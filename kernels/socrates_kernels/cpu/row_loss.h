@@ -67,19 +67,24 @@ void apply_rule(const TileWork work, int groups) {
   const Options options(work.spec);
   const float momentum = float(work.spec.momentum), step = float(1 - work.spec.momentum);
   const float even = 1.0f / float(work.classes), scaling = work.factor;
+  // A loop for each stage keeps the chains of arithmetic short enough for the processor to overlap.
   Softmax softmaxes[MOST_GROUPS];
+  OfLabel labels[MOST_GROUPS];
   for (int group = 0; group < groups; group++) {
     work.prefetch_targets(group, 0);
-    softmaxes[group] = softmax_of(work.scans[group], R::DROPS_IDK ? splat(-INF) : work.scans[group].idk_logit);
+    const Scan& s = work.scans[group];
+    softmaxes[group] = softmax_of(s, R::DROPS_IDK ? splat(-INF) : s.idk_logit);
+    labels[group] = of_label(s, softmaxes[group].z_u, s.label_logit);
   }
+  for (int group = 0; group < groups; group++) softmaxes[group].normalise();
 
   for (int group = 0; group < groups; group++) {
     work.prefetch_targets(group, 1);
     const Scan& s = work.scans[group];
     const Softmax& m = softmaxes[group];
     const RowInputs& in = work.inputs[group];
-    const Probabilities p = probabilities(s, m, s.label_logit);
-    const Probabilities p_other = SOFT == Soft::MIXED ? probabilities(s, m, in.other_logit) : p;
+    const Probabilities p = probabilities(s, m, labels[group]);
+    const Probabilities p_other = SOFT == Soft::MIXED ? probabilities(s, m, of_label(s, m.z_u, in.other_logit)) : p;
 
     Target target{work.t[group], 1.0f - work.t[group]};
     if constexpr (R::SOURCE != Source::NONE) {

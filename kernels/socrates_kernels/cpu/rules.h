@@ -34,6 +34,7 @@ INLINE Floats focal_factor(Floats not_y, float gamma) {
 
 // What the focal factor adds to A.
 INLINE Floats focal_slope(const Probabilities& p, Floats F, Floats B, float gamma) {
+  if (gamma == 2) return weighted(2.0f * p.p_y * p.not_y, B);
   return p.not_y > 0.0f ? gamma * F * p.p_y * (B / p.not_y) : ZERO;
 }
 

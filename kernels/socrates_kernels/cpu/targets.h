@@ -43,7 +43,7 @@ inline float mean_of_moved(const float* moved, int64_t span) {
 
 // Store the targets from `begin` to `end`. Listing their rows takes no branch, and lets the cache misses overlap.
 inline void store_own_targets(float* targets, const int64_t* index, const float* moved, int64_t rows, int64_t begin, int64_t end) {
-  constexpr int STEP = 512;
+  constexpr int STEP = 4096, AHEAD = 32;
   int own[STEP];
   for (int64_t first = 0; first < rows; first += STEP) {
     int count = 0;
@@ -51,9 +51,10 @@ inline void store_own_targets(float* targets, const int64_t* index, const float*
       own[count] = row;
       count += uint64_t(index[first + row]) - begin < uint64_t(end - begin);
     }
-    for (int i = 0; i < count; i++) __builtin_prefetch(targets + index[first + own[i]], 1);
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
+      __builtin_prefetch(targets + index[first + own[std::min(i + AHEAD, count - 1)]], 1);
       if (float t = moved[first + own[i]]; t == t) targets[index[first + own[i]]] = t;
+    }
   }
 }
 

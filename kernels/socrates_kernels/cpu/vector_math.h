@@ -33,27 +33,29 @@ INLINE Floats exp(Floats x, float scale = 1) {
 
 // 1 - exp(x) for x <= 0, accurate near 0.
 INLINE Floats one_minus_exp(Floats x) {
-  Floats series = splat(1.0f);
-  for (int term = 7; term > 1; term--) series = 1.0f + x * (1.0f / term) * series;
-  return x > -0.4f ? -x * series : 1.0f - exp(x);
+  const Floats high = 1 / 24.0f + x * (1 / 120.0f + x * (1 / 720.0f + x * (1 / 5040.0f)));
+  const Floats series = -1.0f - x * (1 / 2.0f + x * (1 / 6.0f + x * high));
+  return x > -0.4f ? x * series : 1.0f - exp(x);
 }
 
-// For x >= 0.
-INLINE Floats log(Floats x) {
+// For finite x of at least the smallest normal number.
+INLINE Floats log_of_normal(Floats x) {
   constexpr float LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
   constexpr uint32_t SQRT_HALF = 0x3f3504f3;
   Ints exponent = Ints(Bits(x) - SQRT_HALF) >> 23;
   Floats mantissa = Floats(Bits(x) - (Bits(exponent) << 23)), n = __builtin_convertvector(exponent, Floats);
   Floats s = (mantissa - 1.0f) / (mantissa + 1.0f), s2 = s * s;
   Floats twice_atanh = 2.0f * s + s * s2 * (2.0f / 3 + s2 * (2.0f / 5 + s2 * (2.0f / 7 + s2 * (2.0f / 9))));
-  Floats result = n * LN2_HIGH + (n * LN2_LOW + twice_atanh);
-  return x < std::numeric_limits<float>::min() ? splat(-INF) : x < INF ? result : x;
+  return n * LN2_HIGH + (n * LN2_LOW + twice_atanh);
 }
+
+// For x >= 0.
+INLINE Floats log(Floats x) { return x < std::numeric_limits<float>::min() ? splat(-INF) : x < INF ? log_of_normal(x) : x; }
 
 // For finite x > -1. The second term puts back what rounding 1 + x lost.
 INLINE Floats log1p(Floats x) {
   Floats sum = 1.0f + x;
-  return log(sum) + (x - (sum - 1.0f)) / sum;
+  return log_of_normal(sum) + (x - (sum - 1.0f)) * (1.0f / sum);
 }
 
 // A maximum that can be subtracted: -inf minus -inf would be NaN, where the term should be 0.
