@@ -101,8 +101,13 @@ class Outcomes:
         if self.samples is None:
             accept = self.key >= np.float64(threshold)
             return np.array([accept.sum()]), np.array([(accept & ~self.correct).sum()])
-        accepted, errors = zip(*self.counts_by_sample(np.array([threshold])), strict=True)
-        return np.concatenate(accepted)[:, 0], np.concatenate(errors)[:, 0]
+        # Kept until the end, each small block would pin the heap behind its large temporaries.
+        counts = np.empty((2, len(self._ends)), np.int64)
+        first = 0
+        for accepted, errors in self.counts_by_sample(np.array([threshold])):
+            counts[:, first : first + len(accepted)] = accepted[:, 0], errors[:, 0]
+            first += len(accepted)
+        return counts[0], counts[1]
 
     def counts_by_sample(self, thresholds: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """`counts_at` each of the falling `thresholds`, in (samples, thresholds) blocks."""
