@@ -29,11 +29,9 @@ def take_over(rows: Tensor, given_up: weakref.ref[Tensor]) -> Tensor | None:
     """
     base = torch_private.view_base(rows)
     logits = given_up()
-    known = (
-        {rows, base}
-        if logits is None or torch_private.view_base(logits) is not base
-        else {rows, base, logits}
-    )
+    known = {rows, base}
+    if logits is not None and torch_private.view_base(logits) is base:
+        known.add(logits)
     if torch.is_grad_enabled() or torch_private.tensors_sharing_memory(rows) > len(known):
         return None
     memory = rows.data

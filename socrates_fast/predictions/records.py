@@ -24,7 +24,7 @@ class Rows:
         return self.summary.reading
 
     def at(self, rows: np.ndarray) -> Self:
-        """Some rows, by their numbers or by a mask. Views must have been dropped."""
+        """Some rows, by their numbers or by a mask."""
         by_row = {name: getattr(self, name) for name in ("ids", *self._BY_ROW)}
         return replace(
             self,
@@ -45,7 +45,10 @@ class Predictions(Rows):
     kind: Kind
     idk: bool
     classes: list[str] | None
-    _BY_ROW = ("values", "known_labels")
+    _BY_ROW = ("known_labels",)
+
+    def at(self, rows: np.ndarray) -> Self:
+        return replace(super().at(rows), values=self.values[:, rows] if self.has_views else self.values[rows])
 
     @property
     def labels(self) -> np.ndarray:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +24,6 @@ from socrates_fast.selection.voting import MAX_VIEWS
 
 MAX_GROUPS = 1000
 _PROFILE_BINS = 10
-Rows = TypeVar("Rows", bound=Predictions | Confidences)
 
 
 @dataclass(frozen=True)
@@ -228,7 +227,7 @@ def _fit_temperature(source: Source, predictions: Predictions) -> tuple[float, s
     if source.run is None:
         tuning = tune(held_out(replace(predictions, known_labels=predictions.labels)), "confidence", None)
         assert tuning.untouched is not None
-        rest = _subset(predictions, np.flatnonzero(tuning.untouched))
+        rest = predictions.at(np.flatnonzero(tuning.untouched))
         return tuning.temperature, "a fixed random quarter of the samples, which the figures leave out", rest
     if source.split == "val" or "val" not in source.run.splits:
         raise ValueError(
@@ -278,7 +277,7 @@ def _groups(
     groups = []
     members = np.split(np.argsort(place, kind="stable"), np.bincount(place).cumsum()[:-1])
     for name, rows in zip(names, members, strict=True):
-        part = _subset(predictions, rows)
+        part = predictions.at(rows)
         if (
             isinstance(part, Predictions)
             and np.all(part.known_labels == part.ignore_index)
@@ -296,18 +295,6 @@ def _groups(
     if all(group.group.isdecimal() for group in groups):
         groups.sort(key=lambda group: int(group.group))
     return groups
-
-
-def _subset(predictions: Rows, samples: np.ndarray) -> Rows:
-    """The samples with these numbers."""
-    names = ("ids", "known_labels", "confidence", "correct", "predicted")
-    changes = {
-        name: column[samples] for name in names if (column := getattr(predictions, name, None)) is not None
-    }
-    changes["kept"] = {name: column[samples] for name, column in predictions.kept.items()}
-    if isinstance(predictions, Predictions):
-        changes["values"] = predictions.values.take(samples, axis=int(predictions.has_views))
-    return replace(predictions, **changes)
 
 
 def _audit_unlabelled_chunks(source: Source, reading: Reading, selector: Selector) -> Evaluation:
