@@ -75,8 +75,9 @@ struct Sums {
 
 // The steps of a scan by lane. Each takes a tile whose groups have their label.
 template <class Width>
-NOT_INLINE void find_tops(const Tile& tile, int groups, Width classes, bool idk, Scan* scans) {
+NOT_INLINE void find_tops(const Tile& tile, int groups, Width classes, bool idk, Scan* scans, Lookahead& ahead) {
   for (int group = 0; group < groups; group++) {
+    ahead.ask(1);
     const Floats* z = tile[group];
     Scan& s = scans[group];
     TopTwo two;
@@ -112,8 +113,9 @@ inline void find_mean_gaps(const Tile& tile, int groups, int classes, Scan* scan
 }
 
 template <bool SQUARES, bool KEEP, class Width>
-NOT_INLINE void sum_exponentials(const Tile& tile, int groups, Width classes, float scale, Scan* scans) {
+NOT_INLINE void sum_exponentials(const Tile& tile, int groups, Width classes, float scale, Scan* scans, Lookahead ahead) {
   for (int group = 0; group < groups; group++) {
+    ahead.ask(2);
     Floats* z = tile[group];
     const Floats second = scans[group].second;
     const auto sums = sum_columns<Sums<SQUARES, KEEP>>(classes, [&](auto& sum, int j) INLINED {
@@ -131,6 +133,7 @@ class Scanner {
   ScanSpec spec;
   const T* start = nullptr;
   int count = 0;
+  Lookahead ahead;
 
  public:
   RowReader<T> reader;
@@ -142,7 +145,7 @@ class Scanner {
 
   INLINE void fetch(int64_t first, int rows) {
     start = logits.row(first), count = rows;
-    if (by_lane(logits)) tile.load_rows(logits, reader, first, rows);
+    if (by_lane(logits)) ahead = tile.load_rows(logits, reader, first, rows, 1);
   }
 
   // Each row's logit in its own column. For column -1, any value.
@@ -166,10 +169,10 @@ class Scanner {
     const int groups = count_groups(count);
     if (by_lane(logits)) {
       const int classes = int(spec.classes);
-      with_width(classes, [&](auto width) { find_tops(tile, groups, width, classes < logits.columns, scans); });
+      with_width(classes, [&](auto width) { find_tops(tile, groups, width, classes < logits.columns, scans, ahead); });
       if (spec.rivals != Rivals::NEVER) find_rivals(tile, groups, classes, spec.rivals, scans);
       if (spec.mean_gap) find_mean_gaps(tile, groups, classes, scans);
-      return with_width(classes, [&](auto width) { sum_exponentials<SQUARES, KEEP>(tile, groups, width, spec.scale, scans); });
+      return with_width(classes, [&](auto width) { sum_exponentials<SQUARES, KEEP>(tile, groups, width, spec.scale, scans, ahead); });
     }
     for (int group = 0; group < groups; group++)
       scans[group] = {ZERO, ZERO, ZERO, ZERO, ZERO, ZERO, splat(-INF), scans[group].label, splat_int(-1)};

@@ -6,14 +6,10 @@
 template <class T>
 constexpr int STRIP = 16 / sizeof(T);  // columns
 
-template <class T, class Width>
-INLINE void prefetch_group(const T* rows, Width width) {
-  for_each_column<std::max<int>(1, 64 / sizeof(T) / LANES)>(width, [&](int j) INLINED { prefetch_ahead(rows, j * LANES); });
-}
-
 // The last strip may read past the row, and fill columns past the width.
 template <class T, class Width, class Step>
-NOT_INLINE void load_strips(const T* rows, Width width, Step row_stride, int groups, Floats* z, int64_t group_stride) {
+NOT_INLINE void load_strips(const T* rows, Width width, Step row_stride, int groups, Floats* z, int64_t group_stride,
+                            Lookahead& ahead, int quarters) {
   const int64_t step = row_stride;
   for (int group = 0; group < groups; group++, rows += LANES * step, z += group_stride) {
     for_each_column<STRIP<T>>(width, [&](int j) INLINED {
@@ -22,7 +18,7 @@ NOT_INLINE void load_strips(const T* rows, Width width, Step row_stride, int gro
       transpose_fours(words);
       for (int word = 0; word < 4; word++) unpack<T>(words[word], z + j + word * STRIP<T> / 4);
     });
-    prefetch_group(rows, width);
+    ahead.ask(quarters);
   }
 }
 
@@ -44,6 +40,6 @@ NOT_INLINE void store_strips(const Floats* z, int64_t group_stride, int groups, 
         std::memcpy(rows + row * step + j, &four, room * sizeof(T));
       }
     });
-    prefetch_group(rows, width);
+    for_each_column<std::max<int>(1, 64 / sizeof(T) / LANES)>(width, [&](int j) INLINED { prefetch_ahead(rows, j * LANES); });
   }
 }

@@ -53,18 +53,21 @@ class Tile {
     for (int lane = 0; lane < LANES; lane++) to[int64_t(lanes_of(column)[lane]) * LANES + lane] = lanes_of(from)[lane];
   }
 
+  // Asks for some quarters of the next tile, and returns the rest for the caller to ask for.
   template <class T>
-  void load_rows(const Matrix<const T>& m, RowReader<T>& reader, int64_t first, int count) {
+  Lookahead load_rows(const Matrix<const T>& m, RowReader<T>& reader, int64_t first, int count, int quarters = 4) {
     const T* start = m.row(first);
-    if (m.planar) return load_planes(start, m.column_stride, count);
+    if (m.planar) return load_planes(start, m.column_stride, count), Lookahead{};
+    Lookahead ahead(m, start, count);
     const int64_t step = m.row_stride;
     int whole = m.column_stride == 1 ? count / LANES : 0;
     while (whole && !reader.has(start + (whole * LANES - 1) * step, columns + STRIP<T>)) whole--;
     if (step == columns && columns <= WIDEST_CONSTANT)
-      with_width(columns, [&](auto width) { load_strips(start, width, width, whole, (*this)[0], stride); });
-    else load_strips(start, int(columns), step, whole, (*this)[0], stride);
+      with_width(columns, [&](auto width) { load_strips(start, width, width, whole, (*this)[0], stride, ahead, quarters); });
+    else load_strips(start, int(columns), step, whole, (*this)[0], stride, ahead, quarters);
     for (int row = whole * LANES; row < count; row += LANES)
       load_group(reader, start + row * step, step, std::min(LANES, count - row), (*this)[row / LANES]);
+    return ahead;
   }
 
   // To planes, or to packed rows.
