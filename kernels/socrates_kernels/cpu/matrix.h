@@ -62,8 +62,8 @@ struct Matrix {
 // Asks for the rows that follow a tile, a quarter of a group at a time, so that each step of the work can take a part.
 // In one burst the requests outnumber the misses that a core can have open, and it waits.
 class Lookahead {
-  uintptr_t next = 0;   // an address, which may lie past the tensor
-  int64_t quarter = 0;  // bytes
+  const char* tile = nullptr;
+  int64_t next = 0, quarter = 0;  // bytes; `next` may lead past the tensor
 
  public:
   Lookahead() = default;
@@ -73,13 +73,14 @@ class Lookahead {
   Lookahead(const Matrix<const T>& m, const T* start, int count) {
     if (m.column_stride != 1 || m.row_stride > 2 * m.columns) return;
     const int64_t row_bytes = m.row_stride * sizeof(T);
-    next = reinterpret_cast<uintptr_t>(start) + count * row_bytes;
+    tile = reinterpret_cast<const char*>(start);
+    next = count * row_bytes;
     quarter = row_bytes * LANES / 4;
   }
 
   INLINE void ask(int quarters) {
 #pragma GCC unroll 1
-    for (int64_t line = 0; line < quarters * quarter; line += 64) __builtin_prefetch(reinterpret_cast<const void*>(next + line));
+    for (int64_t line = 0; line < quarters * quarter; line += 64) prefetch_ahead(tile, next + line, 0);
     next += quarters * quarter;
   }
 };
