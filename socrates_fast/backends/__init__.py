@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import sysconfig
 import warnings
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal, cast, get_args
 
 import torch
@@ -21,18 +23,30 @@ _loaded: dict[str, Kernels] = {"reference": OracleKernels()}
 _missing: dict[str, str] = {}
 _warned: set[str] = set()
 
+
+def _why_no_triton() -> str | None:
+    """What Triton lacks here. It builds a Python extension in C before its first launch."""
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return None
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "Triton needs a C compiler at run time; install gcc or clang, or name one in CC"
+    include = sysconfig.get_path("include", "nt" if os.name == "nt" else "posix_prefix")
+    searched = os.pathsep.join([include, os.getenv("CPATH", ""), os.getenv("C_INCLUDE_PATH", "")])
+    if not any(Path(folder, "Python.h").is_file() for folder in searched.split(os.pathsep)):
+        return f"Triton needs Python.h at run time, and {include} has none; install python3-dev"
+    return None
+
+
 try:
     from socrates_kernels.cpu import CpuKernels
 
     _loaded["cpu"] = CpuKernels()
 except ImportError as error:
     _missing["cpu"] = f"the C++ extension is missing ({error}); reinstall socrates-fast with a C++ compiler"
-if find_spec("triton") is None:
-    _missing["triton"] = "Triton is not installed"
-elif os.environ.get("TRITON_INTERPRET") != "1" and not any(
-    map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])
-):
-    _missing["triton"] = "Triton needs a C compiler at run time; install gcc or clang, or name one in CC"
+if _reason := _why_no_triton():
+    _missing["triton"] = _reason
 
 
 def backend_for(tensor: Tensor) -> Resolved:

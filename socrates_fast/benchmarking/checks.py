@@ -80,9 +80,9 @@ def check_loss(
 
     row_labels = as_rows(labels) if labels.is_floating_point() else labels.flatten()
     expected = _Expected(formula, criterion, row_labels, index, logits.dtype)
-    produced = logits.detach().requires_grad_().clone()
-    loss = criterion(produced, labels, index)
-    gradient = as_rows(torch.autograd.grad(loss * expected.scale, produced)[0])
+    leaf = logits.detach().requires_grad_()
+    loss = criterion(leaf.clone(), labels, index)  # Nothing holds the clone, so it may be overwritten.
+    gradient = as_rows(torch.autograd.grad(loss * expected.scale, leaf)[0])
 
     squared_error = expected.loss.new_zeros(())
     squared_norm = expected.loss.new_zeros(())

@@ -60,12 +60,10 @@ class LossJob(Job):
         loss = self._checked(self.logits, self.labels, self.index, overwrite=True)
         leaf = self.logits.detach().requires_grad_()
         produced: list[Tensor] = []
-
-        def produce() -> None:
-            produced.clear()
-            produced.append(leaf.clone())
-
-        return Prepared(produce, lambda: torch.autograd.grad(loss(produced[0]), produced))
+        # Only logits that nothing else holds are overwritten, hence the `pop`.
+        return Prepared(
+            lambda: produced.append(leaf.clone()), lambda: torch.autograd.grad(loss(produced.pop()), leaf)
+        )
 
     def metered(self) -> Call:
         loss = self._checked(self.logits, self.labels, self.index)

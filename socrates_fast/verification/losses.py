@@ -81,8 +81,9 @@ def check_loss(
         leaf = logits.detach().requires_grad_()
         state = (targets, drawn.slots.to(device)) if LOSSES[name].has_targets else ()
         weight = None if drawn.weight is None else drawn.weight.to(device)
-        own = leaf.clone() if options.get("overwrite") else leaf
-        value = function(own, drawn.labels.to(device), *state, weight=weight, **options)
+        rest = (drawn.labels.to(device), *state)
+        # Only logits that nothing else holds are overwritten.
+        value = function(leaf.clone() if options.get("overwrite") else leaf, *rest, weight=weight, **options)
         value = value.flatten() if value.ndim else value
         (gradient,) = torch.autograd.grad(value, leaf, (scale * drawn.upstream).to(value))
         return [value, as_matrix(gradient), targets.cpu()]

@@ -72,7 +72,7 @@ def test_overwriting_changes_no_bit(shape, dtype):
 
     def run(z, **options):
         criterion = sf.SocratesLoss(len(z), label_smoothing=0.1, **options)
-        loss = criterion(z, labels, index)
+        loss = criterion(z.clone(), labels, index)
         return loss, *torch.autograd.grad(loss, z), criterion.targets
 
     fresh = run(logits)
@@ -80,7 +80,7 @@ def test_overwriting_changes_no_bit(shape, dtype):
         relative_error(a, b) < TOLERANCES[a.dtype] for a, b in zip(fresh, run(logits.double()), strict=True)
     )
     for _ in range(20):
-        assert all(map(torch.equal, fresh, run(logits.clone(), overwrite=True)))
+        assert all(map(torch.equal, fresh, run(logits, overwrite=True)))
 
 
 def test_a_fused_head_needs_no_host_sync():

@@ -43,6 +43,7 @@ def reduce_loss(out: Results, reduction: tl.tensor, total: tl.tensor, weight: tl
 
 @Kernel
 def commit_loss(
+    first_program: tl.int32,
     sums: tl.tensor,
     parts: tl.int64,
     batch: BatchTensors,
@@ -53,6 +54,7 @@ def commit_loss(
     TILE: tl.constexpr,
 ) -> None:
     """Every program adds all the sums, in one fixed order, and stores its share of the samples' targets."""
+    program = first_program + tl.program_id(0)
     totals = tl.full((TILE.rows,), 0, tl.float64)
     weights = tl.full((TILE.rows,), 0, tl.float64)
     first = tl.zeros((), tl.int64)
@@ -63,10 +65,10 @@ def commit_loss(
         first += TILE.rows
     total = tl.sum(totals)
     weight = tl.sum(weights)
-    if tl.program_id(0) == 0:
+    if program == 0:
         reduce_loss(out, reduction, total, weight)
 
-    block = tl.program_id(0)
+    block = program
     while (block.to(tl.int64) * TILE.rows < samples) & (weight == weight):
         sample, live = program_rows(block, samples, TILE)
         t = tl.load(out.moved + sample)
@@ -77,10 +79,16 @@ def commit_loss(
 
 @Kernel
 def average_spans(
-    values: tl.tensor, source: Counts, merged: tl.tensor, out: Counts, samples: tl.int64, TILE: tl.constexpr
+    first_program: tl.int32,
+    values: tl.tensor,
+    source: Counts,
+    merged: tl.tensor,
+    out: Counts,
+    samples: tl.int64,
+    TILE: tl.constexpr,
 ) -> None:
     """Merge each block of a sample's means into one. Repeated, that gives its mean in a fixed order."""
-    piece, live = program_rows(tl.program_id(0), samples * out.span, TILE)
+    piece, live = program_rows(first_program + tl.program_id(0), samples * out.span, TILE)
     position = (piece % out.span * TILE.block)[:, None] + tl.arange(0, TILE.block)[None, :]
     offset = (piece // out.span * source.span)[:, None] + position
     means = tl.load(values + offset, position < source.span, other=float("nan"))

@@ -131,6 +131,7 @@ def _save(
 
 @Kernel
 def loss_rows(
+    first_program: tl.int32,
     logits: tl.tensor,
     layout: Layout,
     parts: Parts,
@@ -142,7 +143,8 @@ def loss_rows(
     STEPS: tl.constexpr,
 ) -> None:
     """A label or an index out of range gets a weight of NaN, which spoils the loss and stops the commit."""
-    row, live = program_rows(tl.program_id(0), layout.rows, TILE)
+    program = first_program + tl.program_id(0)
+    row, live = program_rows(program, layout.rows, TILE)
     address = row_address(logits, layout, row)
     labels = read_labels(address, layout, batch, num_targets, settings.labelling, row, live, STEPS.mixed)
     avoid = tl.where(settings.rule.uses_rival != 0, labels.y, -1)
@@ -170,7 +172,7 @@ def loss_rows(
         tl.store(batch.targets + labels.slot, outcome.t, only_if(total_weight == total_weight, moves))
     else:
         tl.store(out.moved + row, tl.where(moves, outcome.t, float("nan")), only_if(num_targets >= 0, live))
-        tl.store(out.sums + 2 * tl.program_id(0).to(tl.int64), total)
-        tl.store(out.sums + 2 * tl.program_id(0).to(tl.int64) + 1, total_weight)
-        if tl.program_id(0) == 0:
+        tl.store(out.sums + 2 * program.to(tl.int64), total)
+        tl.store(out.sums + 2 * program.to(tl.int64) + 1, total_weight)
+        if program == 0:
             put_factor(out.saved, 1.0)

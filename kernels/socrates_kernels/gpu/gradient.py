@@ -109,6 +109,7 @@ def _real_classes(z: tl.tensor, column: tl.tensor, row: Saved, SOFT: tl.constexp
 
 @Kernel
 def loss_gradient(
+    first_program: tl.int32,
     logits: tl.tensor,
     gradient: tl.tensor,
     sweep: Sweep,
@@ -121,7 +122,7 @@ def loss_gradient(
     """A program writes one block of its rows' bodies, and with the first their edges."""
     layout = sweep.logits
     # The rows that the forward pass read last may still be in cache.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    program = first_program + tl.num_programs(0) - 1 - tl.program_id(0)
     row, live = program_rows(program // sweep.blocks, layout.rows, TILE)
     source = row_address(logits, layout, row)
     out = row_address(gradient, sweep.gradient, row)
@@ -146,6 +147,7 @@ def loss_gradient(
 
 @Kernel
 def planar_gradient(
+    first_program: tl.int32,
     logits: tl.tensor,
     gradient: tl.tensor,
     sweep: Sweep,
@@ -157,7 +159,7 @@ def planar_gradient(
 ) -> None:
     """A program writes some of the planes of its rows, and with the first of them idk's."""
     layout = sweep.logits
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    program = first_program + tl.num_programs(0) - 1 - tl.program_id(0)
     row, live = program_rows(program // sweep.blocks, layout.rows, TILE)
     source = row_address(logits, layout, row)
     out = row_address(gradient, sweep.gradient, row)

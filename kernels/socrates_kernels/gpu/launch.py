@@ -1,4 +1,4 @@
-"""Compiling a kernel for the types that its parameters declare, and launching it with little host time.
+"""Compiling a kernel for the types that its parameters declare, and launching it.
 
 Triton's own launch specialises the members of a tuple on their values, whatever `do_not_specialize` says. So
 a kernel is compiled from an explicit signature, and no size, stride or address compiles anything new.
@@ -7,7 +7,7 @@ a kernel is compiled from an explicit signature, and no size, stride or address 
 import inspect
 import threading
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from triton.compiler import ASTSource
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _interpreter = threading.Lock()  # It patches Triton's own modules while it runs.
+# HIP takes under 2**32 threads in a launch, and a program has up to 1,024. Larger grids go in several.
+MAX_PROGRAMS = 2**21
 
 # The members of a named tuple that crosses into a kernel. None crosses as a null pointer.
 Int32 = Annotated[Any, "i32"]
@@ -40,69 +42,43 @@ _POINTEES = {pointer: dtype for dtype, pointer in _POINTERS.items()}
 _SCALARS = {tl.int32: "i32", tl.int64: "i64", tl.float32: "fp32"}
 
 
-class _Loaded(NamedTuple):
-    """Compiled code on one device, with all that its launcher takes."""
-
-    launcher: Callable[..., None]
-    current_stream: Callable[[int], int]
-    function: int
-    metadata: tuple
-    owner: Any  # Triton unloads the code when this is collected.
-
-
 class Kernel:
-    """A Triton kernel that specialises on its constants and its first tensor's dtype, and on nothing else.
+    """A Triton kernel that is compiled once for each value of its constants and dtype of its first tensor.
 
-    The constants are its last parameters, and the first of them is a `Tile`.
+    Its first parameter is the number of the launch's first program, which `launch` supplies. The constants
+    are its last parameters, and the first of them is a `Tile`.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
         annotations = inspect.get_annotations(function)
-        del annotations["return"]
+        del annotations["first_program"], annotations["return"]
         self.name = function.__name__
         self._jit = triton.jit(function)
         self._variables = {name: kind for name, kind in annotations.items() if kind is not tl.constexpr}
         self._constants = [name for name in annotations if name not in self._variables]
-        self._loaded: dict[tuple, _Loaded] = {}
+        self._compiled: dict[tuple, Any] = {}
 
     def launch(self, programs: int, constants: tuple, *arguments: Any) -> None:
+        """Run this many programs on the first tensor's device, in its current stream."""
         if INTERPRETED:
-            return self._interpret(programs, constants, arguments)
+            values = tuple(map(_with_null_tensors, self._signature(arguments).values(), arguments))
+            with _interpreter, np.errstate(all="ignore"):
+                return _run(self._jit, programs, values + constants)
         device = arguments[0].get_device()
         if device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self.launch(programs, constants, *arguments)
         key = (device, arguments[0].dtype, constants)
-        launcher, current_stream, function, metadata, _ = self._loaded.get(key) or self._load(key, arguments)
-        # The three Nones stand for Triton's launch hooks and what it would tell them.
-        launcher(
-            programs,
-            1,
-            1,
-            current_stream(device),
-            function,
-            metadata,
-            None,
-            None,
-            None,
-            *arguments,
-            *constants,
-        )
+        if key not in self._compiled:
+            self._compiled[key] = self.compile(constants, arguments)
+        return _run(self._compiled[key], programs, arguments + constants)
 
     def compile(self, constants: tuple, arguments: tuple, target: Any = None) -> Any:
-        """For the current device, unless there is a target."""
+        """Compile for `target`, by default the current device."""
         named = dict(zip(self._constants, constants, strict=True))
-        signature = self._signature(arguments) | dict.fromkeys(named, "constexpr")
-        return triton.compile(
-            ASTSource(self._jit, signature, named), target, {"num_warps": constants[0].warps}
-        )
-
-    def _load(self, key: tuple, arguments: tuple) -> _Loaded:
-        code = self.compile(key[-1], arguments)
-        launcher = code.run  # Reading this loads the code, and sets `function`.
-        current_stream = triton.runtime.driver.active.get_current_stream
-        loaded = _Loaded(launcher, current_stream, code.function, code.packed_metadata, code)
-        return self._loaded.setdefault(key, loaded)
+        signature = {"first_program": "i32"} | self._signature(arguments) | dict.fromkeys(named, "constexpr")
+        options = {"num_warps": constants[0].warps, "enable_fp_fusion": True}
+        return triton.compile(ASTSource(self._jit, signature, named), target, options)
 
     def _signature(self, arguments: tuple) -> dict[str, Any]:
         if len(arguments) != len(self._variables):
@@ -110,10 +86,10 @@ class Kernel:
         pairs = zip(self._variables.items(), arguments, strict=True)
         return {name: _type_of(name, kind, value) for (name, kind), value in pairs}
 
-    def _interpret(self, programs: int, constants: tuple, arguments: tuple) -> None:
-        values = map(_with_null_tensors, self._signature(arguments).values(), arguments)
-        with _interpreter, np.errstate(all="ignore"):
-            self._jit[(programs,)](*values, *constants)
+
+def _run(code: Any, programs: int, arguments: tuple) -> None:
+    for first in range(0, programs, MAX_PROGRAMS):
+        code[min(programs - first, MAX_PROGRAMS), 1, 1](first, *arguments)
 
 
 def _type_of(name: str, annotation: Any, value: Any) -> Any:

@@ -26,9 +26,11 @@ class MixedTensors(NamedTuple):
 
 
 @Kernel
-def find_peaks(weights: tl.tensor, layout: Layout, out: MixedTensors, TILE: tl.constexpr) -> None:
+def find_peaks(
+    first_program: tl.int32, weights: tl.tensor, layout: Layout, out: MixedTensors, TILE: tl.constexpr
+) -> None:
     """One pass finds the floor, and a second what stands above it."""
-    row, live = program_rows(tl.program_id(0), layout.rows, TILE)
+    row, live = program_rows(first_program + tl.program_id(0), layout.rows, TILE)
     address = row_address(weights, layout, row)
     lows = tl.full((TILE.rows, TILE.block), INF, tl.float32)
     sums = tl.full((TILE.rows, TILE.block), 0, tl.float32)

@@ -10,13 +10,18 @@ from socrates_kernels.gpu.words import PREDICTION, TOP, Words, get, get_column
 
 @Kernel
 def pnorm_rows(
-    logits: tl.tensor, layout: Layout, scanned: tl.tensor, keys: tl.tensor, TILE: tl.constexpr
+    first_program: tl.int32,
+    logits: tl.tensor,
+    layout: Layout,
+    scanned: tl.tensor,
+    keys: tl.tensor,
+    TILE: tl.constexpr,
 ) -> None:
     """The score is (1 + R)^(-1/5), with R the sum of |v / v_top|^5 over the other classes.
 
     v = z - mean cancels, and its fifth power can overflow, so the sums are float64.
     """
-    row, live = program_rows(tl.program_id(0), layout.rows, TILE)
+    row, live = program_rows(first_program + tl.program_id(0), layout.rows, TILE)
     address = row_address(logits, layout, row)
     words = Words(scanned + row, layout.rows, live)
     top = get(words, TOP, TILE).to(tl.float64)[:, None]

@@ -62,6 +62,7 @@ class Kept(NamedTuple):
 
 @Kernel
 def scan_logits(
+    first_program: tl.int32,
     logits: tl.tensor,
     layout: Layout,
     parts: Parts,
@@ -70,7 +71,7 @@ def scan_logits(
     scanned: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    row, live = program_rows(tl.program_id(0), layout.rows, TILE)
+    row, live = program_rows(first_program + tl.program_id(0), layout.rows, TILE)
     address = row_address(logits, layout, row)
     label = tl.load(truth.labels + row, only_if(present(truth.labels), live), other=-1)
     s = scan(address, layout, parts, row, tl.full(row.shape, -1, tl.int32), scale, TILE, False)
@@ -92,6 +93,7 @@ def _keep(at: tl.tensor, rows: tl.tensor, wanted: tl.tensor, values: tl.tensor, 
 
 @Kernel
 def bin_rows(
+    first_program: tl.int32,
     scanned: tl.tensor,
     layout: Layout,
     truth: Truth,
@@ -100,7 +102,7 @@ def bin_rows(
     kept: Kept,
     TILE: tl.constexpr,
 ) -> None:
-    row, live = program_rows(tl.program_id(0), layout.rows, TILE)
+    row, live = program_rows(first_program + tl.program_id(0), layout.rows, TILE)
     words = Words(scanned + row, layout.rows, live)
     label = tl.load(truth.labels + row, only_if(present(truth.labels), live), other=0)
     top = get(words, TOP, TILE)

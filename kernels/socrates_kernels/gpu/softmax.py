@@ -21,6 +21,7 @@ def _measured(address: tl.tensor, mask: tl.tensor, origin: tl.tensor) -> tl.tens
 
 @Kernel
 def softmax_rows(
+    first_program: tl.int32,
     logits: tl.tensor,
     upstream: tl.tensor,
     result: tl.tensor,
@@ -35,7 +36,7 @@ def softmax_rows(
     """
     columns = layout.classes
     stride = layout.stride
-    row, live = program_rows(tl.program_id(0), layout.rows, TILE)
+    row, live = program_rows(first_program + tl.program_id(0), layout.rows, TILE)
     source = logits + row * layout.row_stride
     g = upstream + row * columns
     out = result + row * columns

@@ -23,6 +23,7 @@ class Parts(NamedTuple):
 
 @Kernel
 def scan_parts(
+    first_program: tl.int32,
     logits: tl.tensor,
     layout: Layout,
     batch: BatchTensors,
@@ -32,8 +33,9 @@ def scan_parts(
     WITH_MEAN_GAP: tl.constexpr,
 ) -> None:
     """The tile has one row. The batch, which may have no labels, tells which column a rival avoids."""
-    part = tl.program_id(0) % parts.per_row
-    row = (tl.program_id(0) // parts.per_row).to(tl.int64) + tl.arange(0, 1)
+    program = first_program + tl.program_id(0)
+    part = program % parts.per_row
+    row = (program // parts.per_row).to(tl.int64) + tl.arange(0, 1)
     address = row_address(logits, layout, row)
     avoid = tl.full((1,), -1, tl.int32)
     if present(batch.labels):
