@@ -7,11 +7,30 @@ from PIL import Image
 RUNS = {
     "socrates": "--data images --batch-size 16 --lr 0.02 --val-fraction 0.25 --flip",
     "ccl-sc": "--loss ccl-sc --queue-size 20 --lr 0.02",
+    "adamw": "--data images --batch-size 16 --optimizer adamw --average --keep best --tune-fraction 0.2"
+    " --val-fraction 0.25 --label-noise 0.2",
 }
 LOSSES = {
     "SocratesLoss": {"num_samples": 8, "warmup_epochs": 1},
     "SATLoss": {"num_samples": 8, "warmup_epochs": 1},
     "GamblersLoss": {"warmup_epochs": 1},
+}
+# No option of these is at its default, so a pickle that loses one gives another loss.
+_SHARED = {"weight": torch.tensor([1.0, 2.0, 0.5]), "ignore_index": 1, "reduction": "sum"}
+_SHARED |= {"label_smoothing": 0.1, "class_dim": -1, "overwrite": True}
+PICKLED_LOSSES = {
+    "SocratesLoss": {"num_samples": 8, "gamma": 1.0, "momentum": 0.5, "variant": "authors", **_SHARED},
+    "SATLoss": {"num_samples": 8, "momentum": 0.5, "warmup_epochs": 1, **_SHARED},
+    "GamblersLoss": {"reward": 1.5, "warmup_epochs": 2, **_SHARED},
+    "FocalLoss": {"gamma": 1.0, **_SHARED, "weight": torch.tensor([1.0, 2.0, 0.5, 1.0])},
+}
+# The function below that makes each selector's rows, and the options of its fit.
+SELECTORS = {
+    "by-class": ("rows", {"risk": 0.1, "per_class": True, "temperature": 0.8, "classes": ["a", "b", "c"]}),
+    "tokens": ("tokens", {"risk": 0.1, "class_dim": -1, "ignore_index": -100}),
+    "tokens-by-class": ("tokens", {"risk": 0.2, "per_class": True, "class_dim": -1, "ignore_index": -100}),
+    "views": ("views", {"coverage": 0.7, "score": "min_gap"}),
+    "probs": ("probs", {"risk": 0.1, "kind": "probs", "score": "pnorm"}),
 }
 
 
@@ -30,3 +49,25 @@ def batch(seed, rows=8):
     labels = random.randint(3, size=rows)
     logits = random.randn(rows, 4) + 2 * np.eye(4)[labels]
     return torch.tensor(logits, dtype=torch.float32), torch.tensor(labels), torch.arange(rows)
+
+
+def rows(seed, samples):
+    return batch(seed, samples)[:2]
+
+
+def probs(seed, samples):
+    logits, labels = rows(seed, samples)
+    return logits.softmax(1), labels
+
+
+def tokens(seed, samples):
+    """Five positions a sample, the last of them padding."""
+    logits, labels = rows(seed, 5 * samples)
+    labels[4::5] = -100
+    return logits.view(samples, 5, 4), labels.view(samples, 5)
+
+
+def views(seed, samples):
+    logits, labels = rows(seed, samples)
+    noise = np.random.RandomState(seed).randn(3, samples, 4)
+    return logits + torch.tensor(noise, dtype=torch.float32) / 2, labels

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from importlib import import_module
 from typing import Literal, get_args, get_origin
 
@@ -12,8 +13,18 @@ MODULES = {
     "socrates_fast": None,
     **{f"socrates_fast.{name}": None for name in ("losses", "metrics", "plots", "predictions")},
     **{f"socrates_fast.{name}": None for name in ("reference", "selection")},
-    "socrates_fast.integrations.huggingface": ["SocratesTrainer"],
+    "socrates_fast.benchmarking": ["benchmark"],
+    "socrates_fast.integrations.huggingface": ["SocratesTrainer", "add_idk_label"],
     "socrates_fast.integrations.lightning": ["SocratesCallback"],
+    "socrates_fast.integrations.torchmetrics": ["MeterMetric"],
+    "socrates_fast.runs.apply": ["apply_selector"],
+    "socrates_fast.runs.deploy": ["Abstainer"],
+    "socrates_fast.runs.evaluation": ["evaluate"],
+    "socrates_fast.runs.export": ["export_model"],
+    "socrates_fast.runs.pairs": ["compare_files"],
+    "socrates_fast.runs.predict": ["image_files", "predict_files"],
+    "socrates_fast.runs.suspects": ["suspects"],
+    "socrates_fast.runs.thresholds": ["threshold"],
     "socrates_fast.training.config": ["Config"],
     "socrates_fast.training.loop": ["train"],
     "socrates_fast.training.recipes": ["configure"],
@@ -21,10 +32,14 @@ MODULES = {
 }
 
 
+def shown(default):
+    return re.sub(r" at 0x\w+", "", repr(default))
+
+
 def signature(function):
     """Each parameter as `KIND name` or `KIND name=default`."""
     return [
-        f"{each.kind.name} {each.name}" + ("" if each.default is each.empty else f"={each.default!r}")
+        f"{each.kind.name} {each.name}" + ("" if each.default is each.empty else f"={shown(each.default)}")
         for each in inspect.signature(function).parameters.values()
     ]
 

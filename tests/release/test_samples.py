@@ -10,17 +10,35 @@ import torch
 
 import socrates_fast as sf
 from socrates_fast.predictions import load_predictions
-from socrates_fast.runs.run import Run
 from socrates_fast.training import loop
+from socrates_fast.training.run import Run
 from tests.release import inputs
 
+SAMPLES = Path(__file__).parents[1] / "samples"
+RELEASES = {path.parent.name: json.loads(path.read_text()) for path in sorted(SAMPLES.glob("*/figures.json"))}
 
-@pytest.fixture(params=sorted((Path(__file__).parents[1] / "samples").glob("*/figures.json")))
+
+def each_sample(names, part=None):
+    """Run a test for each release that has a sample of each name, in that part of its figures."""
+    found = [
+        (release, name)
+        for release, figures in RELEASES.items()
+        for name in names
+        if name in (figures.get(part, {}) if part else figures)
+    ]
+    assert {name for _, name in found} == set(names)
+    return pytest.mark.parametrize(("figures", "name"), found, indirect=["figures"])
+
+
+each_release = pytest.mark.parametrize("figures", RELEASES, indirect=True)
+
+
+@pytest.fixture
 def figures(request, tmp_path, monkeypatch):
     """A release's figures. The test runs in a copy of its samples, beside the images they were made from."""
-    monkeypatch.chdir(shutil.copytree(request.param.parent, tmp_path / "release"))
+    monkeypatch.chdir(shutil.copytree(SAMPLES / request.param, tmp_path / "release"))
     inputs.write_images(Path("images"))
-    return json.loads(request.param.read_text())
+    return RELEASES[request.param]
 
 
 def assert_holds(today, released, tolerance=1e-5):
@@ -35,21 +53,23 @@ def assert_holds(today, released, tolerance=1e-5):
         assert today == pytest.approx(released, abs=tolerance)
 
 
-@pytest.mark.parametrize("name", inputs.RUNS)
+@each_sample(inputs.RUNS)
 def test_a_run_reports_and_predicts_as_it_did(cli, figures, name):
     run = Run.open(name)
     assert_holds(json.loads(cli("evaluate", name, "--json")[1]), run.report())
     assert_holds(json.loads(cli("predict", name, "images/red", "--json")[1]), figures[name]["predict"])
+    if "suspects" in figures[name]:
+        suspects = cli("suspects", name, "--top", 5, "--json", "--sheet", "suspects.png")[1]
+        assert_holds(json.loads(suspects.replace(f"{Path.cwd()}/", "")), figures[name]["suspects"])
     for split in ("val", "test"):
         images, _ = next(run.batches(split, 1000))
         stored = torch.tensor(np.load(run.predictions_path(split))["logits"])
         torch.testing.assert_close(run.load_model()(images), stored, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", inputs.RUNS)
+@each_sample(inputs.RUNS)
 def test_a_run_resumes_with_its_split_and_state(figures, name, monkeypatch):
-    monkeypatch.setattr(loop, "report_plots", lambda *_: [])
-    monkeypatch.setattr(loop, "history_plot", lambda *_: None)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: Path(path).touch())
     splits = Run.open(name).splits
     Path(name, "selector.json").unlink()
     loop.train(name, resume=True, epochs=4)
@@ -61,6 +81,7 @@ def test_a_run_resumes_with_its_split_and_state(figures, name, monkeypatch):
             assert today[split]["loss"] == pytest.approx(released[split]["loss"], abs=2e-3)
 
 
+@each_release
 def test_predictions_give_the_same_report_and_the_selector_the_same_decisions(cli, figures):
     released = json.loads(Path("report.json").read_text())
     assert_holds(json.loads(cli("evaluate", "predictions.npz", "--json")[1]), released)
@@ -72,15 +93,15 @@ def test_predictions_give_the_same_report_and_the_selector_the_same_decisions(cl
     assert_holds({name: getattr(decision, name).tolist() for name in decision._fields}, figures["selector"])
 
 
-@pytest.mark.parametrize("name", inputs.LOSSES)
+@each_sample(inputs.LOSSES, "losses")
 def test_a_loss_goes_on_from_its_state(figures, name):
     criterion = getattr(sf, name)(**inputs.LOSSES[name])
     criterion.load_state_dict(torch.load(f"{name}.pt"))
     assert_holds(criterion(*inputs.batch(2)).item(), figures["losses"][name])
 
 
-@pytest.mark.usefixtures("figures")
-def test_a_selector_that_was_pickled_whole_decides_the_same():
+@each_release
+def test_a_selector_that_was_pickled_whole_decides_the_same(figures):
     pickled = torch.load("selector.pickle", weights_only=False)
     saved = sf.Selector.load("selector.json")
     assert pickled.to_dict() == saved.to_dict()
@@ -88,11 +109,13 @@ def test_a_selector_that_was_pickled_whole_decides_the_same():
     assert all(map(torch.equal, pickled(logits), saved(logits)))
 
 
+@each_release
 def test_a_loss_that_was_pickled_whole_goes_on(figures):
     criterion = torch.load("criterion.pickle", weights_only=False)
     assert_holds(criterion(*inputs.batch(2)).item(), figures["losses"]["SocratesLoss"])
 
 
+@each_release
 def test_the_hugging_face_trainer_goes_on_from_its_state(figures):
     transformers = pytest.importorskip("transformers")
     from socrates_fast.integrations.huggingface import SocratesTrainer
@@ -101,3 +124,41 @@ def test_the_hugging_face_trainer_goes_on_from_its_state(figures):
     arguments = transformers.TrainingArguments("trainer", use_cpu=True, report_to=[])
     SocratesTrainer(torch.nn.Linear(1, 1), arguments, criterion=criterion)._load_optimizer_and_scheduler(".")
     assert_holds(criterion(*inputs.batch(2)).item(), figures["losses"]["SocratesLoss"])
+
+
+@each_sample(inputs.SELECTORS, "selectors")
+def test_each_kind_of_selector_decides_and_audits_as_it_did(figures, name):
+    released = figures["selectors"][name]
+    make = getattr(inputs, inputs.SELECTORS[name][0])
+    path = Path(f"selector-{name}.json")
+    for selector in (sf.Selector.load(path), torch.load(path.with_suffix(".pickle"), weights_only=False)):
+        assert_holds(selector.to_dict(), json.loads(path.read_text()))
+        decision = selector(make(1, 20)[0])
+        assert_holds(
+            {key: value.tolist() for key, value in decision._asdict().items()}, released["decisions"]
+        )
+        audit = selector.audit(*make(2, 200))
+        assert_holds([audit.coverage, audit.risk], released["audit"])
+
+
+@each_sample(inputs.PICKLED_LOSSES, "pickled_losses")
+def test_a_pickled_loss_keeps_every_option(figures, name):
+    criterion = torch.load(f"{name}.pickle", weights_only=False)
+    for option, value in inputs.PICKLED_LOSSES[name].items():
+        if option in ("gamma", "momentum", "reward", "variant", "ignore_index", "class_dim", "overwrite"):
+            assert getattr(criterion, option) == value
+    logits, labels, index = inputs.batch(2)
+    loss = criterion(logits.requires_grad_() + 0, labels, index)
+    assert_holds(loss.item(), figures["pickled_losses"][name])
+    loss.backward()
+    assert logits.grad.isfinite().all()
+
+
+@each_sample(["Meter", "MeterMetric"], "meters")
+def test_a_pickled_meter_goes_on_counting(figures, name):
+    if name == "MeterMetric":
+        pytest.importorskip("torchmetrics")
+    meter = torch.load(f"{name}.pickle", weights_only=False)
+    meter.update(*inputs.rows(2, 100))
+    report = meter.compute() if name == "Meter" else meter.report()
+    assert_holds(report.to_dict(), figures["meters"][name])

@@ -25,7 +25,7 @@ def call_breaks(released, today):
         new_kind, _, new_rest = new.get(name, "").partition(" ")
         if name not in new:
             yield f"{name} is gone"
-        elif "=" in rest and rest != new_rest:
+        elif "=" in rest and rest != new_rest and not ("=<function" in rest and "=" in new_rest):
             yield f"{rest} is now {new_rest}"
         elif kind.startswith("POSITIONAL") and (new_kind != kind or list(new).index(name) != place):
             yield f"{name} has moved"

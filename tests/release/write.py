@@ -27,6 +27,8 @@ def write_run(name, out):
     command(f"train --out {name} --epochs 2 --device cpu {inputs.RUNS[name]}")
     command(f"threshold {name} --coverage 0.7 --temperature 1.5")
     figures = {"predict": json.loads(command(f"predict {name} images/red --json"))}
+    if "--label-noise" in inputs.RUNS[name]:
+        figures["suspects"] = json.loads(command(f"suspects {name} --top 5 --json --sheet suspects.png"))
     shutil.copytree(name, out / name, ignore=shutil.ignore_patterns("*.png"))
     # No checksum covers these two, which would name this machine's folders.
     config = json.loads((out / name / "config.json").read_text())
@@ -45,7 +47,42 @@ def write_selector(out):
     selector = sf.Selector.fit(logits, labels, idk=True, risk=0.1, score="gap", classes=["a", "b", "c"])
     selector.save(out / "selector.json")
     torch.save(selector, out / "selector.pickle")
-    return {name: value.tolist() for name, value in selector(logits[:20])._asdict().items()}
+    return decisions(selector, logits[:20])
+
+
+def decisions(selector, logits):
+    return {name: value.tolist() for name, value in selector(logits)._asdict().items()}
+
+
+def write_other_selector(name, out):
+    source, options = inputs.SELECTORS[name]
+    make = getattr(inputs, source)
+    selector = sf.Selector.fit(*make(0, 900), idk=True, **options)
+    selector.save(out / f"selector-{name}.json")
+    torch.save(selector, out / f"selector-{name}.pickle")
+    audit = selector.audit(*make(2, 200))
+    return {"decisions": decisions(selector, make(1, 20)[0]), "audit": [audit.coverage, audit.risk]}
+
+
+def write_pickled_loss(name, out):
+    criterion = getattr(sf, name)(**inputs.PICKLED_LOSSES[name])
+    criterion.set_epoch(1)
+    criterion(*inputs.batch(1))
+    torch.save(criterion, out / f"{name}.pickle")
+    return criterion(*inputs.batch(2)).item()
+
+
+def write_meters(out):
+    from socrates_fast.integrations.torchmetrics import MeterMetric
+
+    options = {"idk": True, "bins": 5, "resolution": 64, "temperature": 1.5, "ignore_index": 1}
+    meter = sf.Meter(**options)
+    metric = MeterMetric(**options)
+    for name, each in (("Meter", meter), ("MeterMetric", metric)):
+        each.update(*inputs.rows(1, 100))
+        torch.save(each, out / f"{name}.pickle")
+        each.update(*inputs.rows(2, 100))
+    return {"Meter": meter.compute().to_dict(), "MeterMetric": metric.report().to_dict()}
 
 
 def write_loss(name, out):
@@ -91,6 +128,11 @@ if __name__ == "__main__":
         figures = {name: write_run(name, out) for name in inputs.RUNS}
         figures["selector"] = write_selector(out)
         figures["losses"] = {name: write_loss(name, out) for name in inputs.LOSSES}
+        figures["selectors"] = {name: write_other_selector(name, out) for name in inputs.SELECTORS}
+        figures["pickled_losses"] = {name: write_pickled_loss(name, out) for name in inputs.PICKLED_LOSSES}
+        figures["meters"] = write_meters(out)
     write_lines(out / "figures.json", figures)
+    for path in out.rglob("*.json"):  # No sample names this machine's folders.
+        path.write_text(path.read_text().replace(f"{scratch}/", "").replace(f"{out}/", ""))
     write_lines(out / "library.json", {path: surface.library(path) for path in surface.MODULES})
     write_lines(out / "flags.json", surface.flags())
