@@ -11,20 +11,18 @@ import torch
 from torch import Tensor
 
 from socrates_fast.runs.upgrades import CHECKPOINT
-from socrates_fast.storage import atomic
 from socrates_fast.training.state import Checkpoint
 
 
-def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+def checkpoint_bytes(checkpoint: Checkpoint) -> bytes:
+    """Return the file's content. Python's own write reports a full disk as an `OSError`."""
     tensors = {name: tensor.detach().contiguous().cpu() for name, tensor in checkpoint.tensors.items()}
     header = {
         **CHECKPOINT.stamp,
         "record": checkpoint.record,
         "checksum": _checksum(tensors, checkpoint.record),
     }
-    # Through Python's own write, a full disk is an OSError.
-    with atomic(path) as partial:
-        partial.write_bytes(safetensors.torch.save(tensors, {"socrates-fast": json.dumps(header)}))
+    return safetensors.torch.save(tensors, {"socrates-fast": json.dumps(header)})
 
 
 def load_checkpoint(path: Path) -> Checkpoint:

@@ -82,13 +82,16 @@ class Run:
 
     def save(self, backend: str, device: torch.device, processes: int) -> None:
         """Write config.json, with what the settings came to on this machine."""
+        write_json(self.config_path, self.stored_settings(backend, device, processes))
+
+    def stored_settings(self, backend: str, device: torch.device, processes: int) -> dict[str, Any]:
         versions = {
             "socrates_fast": __version__,
             "python": platform.python_version(),
             "torch": torch.__version__,
         }
         versions |= {name: metadata.version(name) for name in ("numpy", "torchvision")}
-        content = {
+        return {
             **RUN.stamp,
             **asdict(self.config),
             "backend": backend,
@@ -103,9 +106,29 @@ class Run:
             "unreadable": sorted(self.unreadable),
             "versions": versions,
         }
-        write_json(self.folder / "config.json", content)
+
+    def reopen(self, settings: dict[str, Any]) -> None:
+        """Make a finished run unfinished, with new `settings`. Its results are kept under other names."""
+        with atomic(self.config_path) as partial:
+            partial.write_text(json.dumps(settings, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+            # The report goes first: without it, no command takes the folder for a finished run.
+            for path in filter(Path.exists, self._results()):
+                path.replace(path.with_name(f"previous-{path.name}"))
+
+    def remove_previous_results(self) -> None:
+        for path in self._results():
+            path.with_name(f"previous-{path.name}").unlink(missing_ok=True)
+
+    def remove_partial_files(self) -> None:
         for leftover in self.folder.glob(PARTIAL):
             leftover.unlink()
+
+    def _results(self) -> list[Path]:
+        return [self.report_path, *map(self.predictions_path, self.predicted_splits)]
+
+    @property
+    def config_path(self) -> Path:
+        return self.folder / "config.json"
 
     @property
     def idk(self) -> bool:

@@ -19,6 +19,17 @@ if TYPE_CHECKING:
 EXACT_BYTES = 512 << 20
 
 
+class ImagesSummary(Summary):
+    """What was read when a run's model ran on new images."""
+
+    def __str__(self) -> str:
+        assert self.shape is not None
+        classes = self.shape[1] - bool(self.reading.idk)
+        labels = "labels from their folders" if Path(self.file).is_dir() else "labels from that file"
+        outputs = f"the run's model gave logits of {classes:,} classes{' and idk' * bool(self.reading.idk)}"
+        return f"read {self.rows:,} images of {self.file}: {labels}; {outputs}"
+
+
 @dataclass(frozen=True)
 class Source:
     """A file, or a `run` with one of its splits or with the new images in `data`."""
@@ -85,7 +96,8 @@ class Source:
                     "--data gives images, which have no columns for --by or an input flag to name"
                 )
             logits = run.predict(self.images).numpy()
-            summary = Summary(str(self.data), len(logits), Reading(kind="logits", idk=run.idk))
+            outputs = Reading(kind="logits", idk=run.idk)
+            summary = ImagesSummary(str(self.data), len(logits), outputs, shape=logits.shape)
             return Predictions(
                 logits, self.images.labels.numpy(), "logits", run.idk, run.classes, summary=summary
             )

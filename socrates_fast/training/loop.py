@@ -13,11 +13,11 @@ from socrates_fast import backends
 from socrates_fast.metrics import Report, evaluate
 from socrates_fast.plots import history_plot, report_plots
 from socrates_fast.predictions import save_predictions
-from socrates_fast.runs.checkpoint import save_checkpoint
+from socrates_fast.runs.checkpoint import checkpoint_bytes
 from socrates_fast.runs.folder import check_unused, fresh_folder, locked
 from socrates_fast.runs.run import Run
 from socrates_fast.runs.start import configure_new, starting_weights
-from socrates_fast.storage import write_json
+from socrates_fast.storage import atomic, write_json
 from socrates_fast.training.board import require_tensorboard
 from socrates_fast.training.config import Config
 from socrates_fast.training.data import Data, load_data
@@ -70,7 +70,7 @@ def train(
                     warnings.warn(f"{folder} holds no run yet, so a new one starts there", stacklevel=2)
             # A run that stopped before its first checkpoint starts afresh.
             begun = earlier if earlier and earlier.has_trained else None
-            backend = backends.resolve(config.backend, torch.empty(0, device=world.device))
+            backend = _backend(config, world)
             data = _load(config, begun, world)
             with preparing(world):
                 trainer = _build_trainer(config, data, world, fetch=not begun)
@@ -78,7 +78,7 @@ def train(
             history = _restore(trainer, begun, run) if begun else []
             if not earlier:
                 world.from_first(lambda: _take(run.folder, lock))
-            world.from_first(lambda: _begin(run, data, history, backend, world))
+            world.from_first(lambda: _begin(run, data, history, world))
 
             with Progress(
                 config, data, run.folder, trainer.steps_per_epoch, history, backend, world
@@ -178,22 +178,33 @@ def _take(folder: Path, lock: ExitStack) -> None:
     check_unused(folder)
 
 
-def _begin(run: Run, data: Data, history: list[dict], backend: str, world: World) -> None:
-    if len(history) < run.config.epochs:
-        # What an earlier, shorter run predicted is no longer what the checkpoint predicts.
-        for stale in (run.report_path, *map(run.predictions_path, run.splits)):
-            stale.unlink(missing_ok=True)
-    run.save(backend, world.device, world.size)
+def _backend(config: Config, world: World) -> str:
+    return backends.resolve(config.backend, torch.empty(0, device=world.device))
+
+
+def _settings(run: Run, world: World) -> dict[str, Any]:
+    return run.stored_settings(_backend(run.config, world), world.device, world.size)
+
+
+def _begin(run: Run, data: Data, history: list[dict], world: World) -> None:
+    run.remove_partial_files()
+    # A finished run that is being extended stays as it is until its first new checkpoint.
+    if not run.report_path.exists() or len(history) == run.config.epochs:
+        write_json(run.config_path, _settings(run, world))
     run.write_history(history)
     if run.config.label_noise:
         run.write_flipped(data)
 
 
 def _record(trainer: Trainer, run: Run, history: list[dict]) -> None:
-    # The checkpoint holds the history too, so a kill between these two writes loses and doubles nothing.
-    if len(history) % run.config.checkpoint_every == 0 or len(history) == run.config.epochs:
+    """Save an epoch. The checkpoint holds the history too, so a kill between the two writes loses nothing."""
+    extends = run.report_path.exists()
+    if extends or len(history) % run.config.checkpoint_every == 0 or len(history) == run.config.epochs:
         record = {"run": run.identity(), "classes": run.classes, "history": history}
-        save_checkpoint(run.checkpoint_path, trainer.checkpoint(record))
+        with atomic(run.checkpoint_path) as partial:
+            partial.write_bytes(checkpoint_bytes(trainer.checkpoint(record)))
+            if extends:
+                run.reopen(_settings(run, trainer.world))
     run.write_history(history)
 
 
@@ -213,4 +224,5 @@ def _finish(run: Run, data: Data, logits: dict[str, torch.Tensor], history: list
     report_plots(report, run.folder)
     history_plot({run.config.loss: history}, run.folder / "history.png")
     write_json(run.report_path, report.to_dict())
+    run.remove_previous_results()
     return report

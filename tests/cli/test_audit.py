@@ -190,6 +190,8 @@ def test_a_run_on_the_demo_data_abstains_and_shows_where(audited, cli, monkeypat
 
     np.savez("new.npz", images=images["x_test"], labels=9 - images["y_test"], classes=list("9876543210"))
     assert audited("run", "--data", "new.npz", selector="run/selector.json")["audit"] == got["audit"]
+    said = cli("evaluate", "run", "--data", "new.npz", "--selector", "run/selector.json")[2]
+    assert "447 images of new.npz: labels from that file; the run's model gave logits of 10 classes" in said
     val = np.load("run/val.npz")
     assert evaluate("run", fit_temperature=True).report.temperature == sf.fit_temperature(
         val["logits"], val["labels"], idk=True

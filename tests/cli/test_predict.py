@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import socrates_fast as sf
-from socrates_fast.runs.checkpoint import save_checkpoint
+from socrates_fast.runs.checkpoint import checkpoint_bytes
 from socrates_fast.runs.run import Run
 from socrates_fast.selection import view_logits
 
@@ -149,12 +149,12 @@ def test_another_models_selector_is_refused(cli, run, images, tmp_path):
     other = Run.open(shutil.copytree(run.folder, tmp_path / "other"))
     checkpoint = other.checkpoint()
     checkpoint.tensors["optimizer.head.bias.momentum_buffer"][0] += 1
-    save_checkpoint(other.checkpoint_path, checkpoint)
+    other.checkpoint_path.write_bytes(checkpoint_bytes(checkpoint))
     sf.Selector(0.0, idk=True, weights=run.weights_checksum()).save(run.selector_path)
     assert cli("predict", other.folder, tmp_path / "pictures", "--selector", run.selector_path)[0] == 0
 
     checkpoint.tensors["method.model.head.bias"][0] += 1e-3
-    save_checkpoint(other.checkpoint_path, checkpoint)
+    other.checkpoint_path.write_bytes(checkpoint_bytes(checkpoint))
     for command in (["predict", other.folder, tmp_path / "pictures"], ["export", other.folder]):
         status, out, err = cli(*command, "--selector", run.selector_path)
         assert (status, out) == (2, "")

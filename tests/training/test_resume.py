@@ -1,5 +1,7 @@
+import contextlib
 import copy
 import errno
+import io
 import json
 import multiprocessing
 import os
@@ -17,7 +19,7 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from socrates_fast.runs.checkpoint import Checkpoint, save_checkpoint
+from socrates_fast.runs.checkpoint import Checkpoint, checkpoint_bytes
 from socrates_fast.runs.folder import locked
 from socrates_fast.runs.run import Run
 from socrates_fast.training import loop
@@ -136,6 +138,40 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(train, monkeypatch, tmp_pa
     assert_same_run(train("full", resume=True).folder, train().folder)
 
 
+@pytest.mark.parametrize("room", [0, 20_000], ids=["no room", "no room for a checkpoint"])
+def test_extending_on_a_full_disk_leaves_the_finished_run_as_it_was(train, room):
+    def contents():
+        return {path.name: path.read_bytes() for path in run.folder.iterdir()}
+
+    resource = pytest.importorskip("resource")
+    run = train(epochs=1, checkpoint_every=5)
+    before = contents()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with contextlib.redirect_stderr(io.StringIO()):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            with pytest.raises(OSError, match="cannot write"):
+                train(epochs=3, resume=True)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents() == before
+
+
+def test_an_extension_that_stops_anywhere_keeps_the_old_results(train, interrupted, assert_same_run):
+    short = train("short", epochs=1, schedule="step").folder
+    whole = train(epochs=2, schedule="step").folder
+    # The history; three results set aside; the settings, the checkpoint and the history; three new results.
+    for nth in range(1, 11):
+        folder = shutil.copytree(short, short.with_name(f"broken{nth}"))
+        interrupted(nth, folder.name, epochs=2, resume=True)
+        for name in ("report.json", "val.npz", "test.npz"):
+            assert (short / name).read_bytes() in [path.read_bytes() for path in folder.glob(f"*{name}")]
+        if (folder / "report.json").exists():
+            assert_same_run(folder, short)
+        assert_same_run(train(folder.name, epochs=2, resume=True).folder, whole)
+        assert sorted(os.listdir(folder)) == sorted(os.listdir(whole))
+
+
 def test_nothing_is_overwritten(train, sample, tmp_path):
     def contents():
         return {path.name: path.read_bytes() for path in sample.iterdir()}
@@ -202,7 +238,7 @@ class Payload:
 
 def test_a_damaged_or_foreign_checkpoint_is_refused_and_runs_nothing(sample, train, tmp_path):
     whole = (sample / "checkpoint.safetensors").read_bytes()
-    save_checkpoint(tmp_path / "bare", Checkpoint({}, {"run": 1}))
+    (tmp_path / "bare").write_bytes(checkpoint_bytes(Checkpoint({}, {"run": 1})))
     for content, message in [
         (b"", "damaged or not a checkpoint"),
         (whole[:-100], "damaged or not a checkpoint"),
