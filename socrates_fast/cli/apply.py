@@ -14,7 +14,7 @@ from socrates_fast.cli.display import printable, write_csv
 
 if TYPE_CHECKING:
     from socrates_fast.predictions import Reading, Summary
-    from socrates_fast.runs.apply import Decisions
+    from socrates_fast.workflows.decisions import Decisions
 
 
 @inputs.with_input_flags
@@ -35,7 +35,7 @@ def apply(
     if out is not None and out.suffix.lower() != ".csv":
         raise ValueError(f"--out is {out}; the decisions are CSV, so its name must end in .csv")
     from socrates_fast import storage
-    from socrates_fast.runs.apply import apply_selector
+    from socrates_fast.workflows.decisions import apply_selector
 
     rest = apply_selector(selector, file, reading=reading)
     # Most bad input shows in the first part, before anything is written.

@@ -13,7 +13,7 @@ from socrates_fast.cli.display import print_table, printable
 
 if TYPE_CHECKING:
     from socrates_fast.predictions import Reading
-    from socrates_fast.runs.tables import Table
+    from socrates_fast.workflows.compare.tables import Table
 
 
 @inputs.with_input_flags
@@ -66,9 +66,9 @@ def compare(
 def _of_runs(
     runs: list[Path], split: str, bins: int | None, plots: Path | None
 ) -> "tuple[dict, Iterable[Table]]":
-    from socrates_fast.runs import compare as comparing
-    from socrates_fast.runs.groups import find_runs, group_runs
-    from socrates_fast.runs.tables import tables
+    from socrates_fast.workflows.compare import runs as comparing
+    from socrates_fast.workflows.compare.groups import find_runs, group_runs
+    from socrates_fast.workflows.compare.tables import tables
 
     groups = group_runs(find_runs(runs))
     comparison = comparing.compare(groups, split, bins)
@@ -81,8 +81,8 @@ def _of_runs(
 def _of_files(
     files: list[Path], reading: "Reading", bins: int, bootstrap: int
 ) -> "tuple[dict, Iterable[Table]]":
-    from socrates_fast.runs.pairs import compare_files
-    from socrates_fast.runs.tables import Table
+    from socrates_fast.workflows.compare.files import compare_files
+    from socrates_fast.workflows.compare.tables import Table
 
     comparison, summaries, joined = compare_files(*files, reading=reading, bins=bins, bootstrap=bootstrap)
     readings = {

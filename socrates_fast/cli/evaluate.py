@@ -12,8 +12,8 @@ from socrates_fast.cli.display import print_table
 
 if TYPE_CHECKING:
     from socrates_fast.predictions import Reading
-    from socrates_fast.runs.evaluation import Evaluation, Group
     from socrates_fast.selection import Ranking
+    from socrates_fast.workflows.evaluation import Evaluation, Group
 
 _GROUP_FIGURES = {
     "n": ("Rows", ","),
@@ -79,7 +79,7 @@ def evaluate(
         raise ValueError(f"--max-ece is {max_ece}; it must be a fraction in [0, 1], such as 0.05 for 5%")
     if plots is not None and plots.is_file():
         raise ValueError(f"--plots needs a folder, and {plots} is a file")
-    from socrates_fast.runs import evaluation
+    from socrates_fast.workflows import evaluation
 
     found = evaluation.evaluate(
         source,

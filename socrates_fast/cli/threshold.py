@@ -53,7 +53,7 @@ def threshold(
     ] = None,
 ) -> None:
     """Fit the threshold that meets a target risk or coverage on held-out predictions."""
-    from socrates_fast.runs import thresholds
+    from socrates_fast.workflows import thresholds
 
     try:
         found = thresholds.threshold(

@@ -24,7 +24,7 @@ def train(
     **settings: Any,
 ) -> None:
     """Train a classifier into a run folder. With no flags: Socrates on scikit-learn's digits."""
-    from socrates_fast.training import loop
+    from socrates_fast.workflows import training as loop
 
     given = {name: value for name, value in settings.items() if value not in (None, [])}
     try:

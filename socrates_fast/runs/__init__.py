@@ -1,1 +1,1 @@
-"""What is done with a trained model: its run folder, and comparing, predicting and exporting."""
+"""The run folder and its stored formats, and what only a run can do: predict, export and suspects."""

@@ -1,4 +1,4 @@
-"""The path by which the first release gave `Run`."""
+"""A documented import path for `socrates_fast.runs.run`."""
 
 from socrates_fast.runs.run import Run
 

@@ -8,7 +8,7 @@ import torch
 from socrates_fast.metrics import scores
 from socrates_fast.plots import Section, sheet_plot
 from socrates_fast.predictions import Predictions
-from socrates_fast.runs.source import Source
+from socrates_fast.workflows.source import Source
 
 _IMAGES = 16
 

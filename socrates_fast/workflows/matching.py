@@ -9,12 +9,12 @@ import numpy as np
 
 from socrates_fast.predictions import Confidences, Predictions, Reading, conventions
 from socrates_fast.predictions.reading import KnownModel, listed
-from socrates_fast.runs.source import Source, held_out
 from socrates_fast.score_table import VIEW_SCORES
 from socrates_fast.selection import Audit, Selector
 from socrates_fast.selection.columns import column_order
 from socrates_fast.selection.outcomes import Outcomes
 from socrates_fast.selection.scanning import scan_outcomes, voted_outcomes
+from socrates_fast.workflows.source import Source, held_out
 
 
 def reading_for(selector: Selector, reading: Reading) -> Reading:

@@ -10,7 +10,7 @@ import torch
 
 import socrates_fast as sf
 from socrates_fast.predictions import Reading, grids, load, typed
-from socrates_fast.runs.apply import apply_selector
+from socrates_fast.workflows.decisions import apply_selector
 
 CLASSES = ["cat", "dog", "=fox"]
 LOGITS = (2 * np.random.default_rng(0).normal(size=(300, 4))).round(4)

@@ -8,7 +8,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from socrates_fast.runs import suspects
-from socrates_fast.training import loop
+from socrates_fast.workflows import training as loop
 from tests.release.inputs import write_images
 
 RELEASE = Path(__file__).parents[1] / "samples" / "0.1.0"

@@ -10,10 +10,10 @@ import torch
 import socrates_fast as sf
 from examples import smudged_digits
 from socrates_fast import plots
-from socrates_fast.runs import sheet
-from socrates_fast.runs.evaluation import evaluate
 from socrates_fast.runs.run import Run
-from socrates_fast.training import loop
+from socrates_fast.workflows import sheet
+from socrates_fast.workflows import training as loop
+from socrates_fast.workflows.evaluation import evaluate
 
 NAMES = ["cat", "dog", "fox"]
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 import socrates_fast as sf
 from socrates_fast.runs.run import Run
 from socrates_fast.selection import view_logits
-from tests.cli import follow_an_export
+from tests.runs import follow_an_export
 
 # Runs each file given on one image and then on the rest. A None in sys.modules makes an import fail.
 SERVER = """

@@ -10,9 +10,9 @@ import socrates_fast as sf
 from socrates_fast import selection
 from socrates_fast.cli.threshold import ScoreName
 from socrates_fast.predictions import load_predictions
-from socrates_fast.runs import source, thresholds
 from socrates_fast.runs.run import Run
 from socrates_fast.selection import tuning
+from socrates_fast.workflows import source, thresholds
 
 
 @pytest.fixture(autouse=True)

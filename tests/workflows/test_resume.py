@@ -1,3 +1,4 @@
+# ruff: noqa: F811
 import contextlib
 import copy
 import errno
@@ -22,8 +23,9 @@ from PIL import Image
 from socrates_fast.runs.checkpoint import Checkpoint, checkpoint_bytes
 from socrates_fast.runs.folder import locked
 from socrates_fast.runs.run import Run
-from socrates_fast.training import loop
 from socrates_fast.training.optimizers import load_optimizer_state, optimizer_state
+from socrates_fast.workflows import training as loop
+from tests.training.conftest import _no_plots, assert_same_run, blobs, train  # noqa: F401
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run"
 

@@ -13,10 +13,10 @@ import torch
 from socrates_fast.metrics import COVERAGE_GRID, RiskCoverage, evaluate, scores
 from socrates_fast.plots import history_plot, risk_coverage_plot
 from socrates_fast.predictions import load_predictions
-from socrates_fast.runs.groups import Group
 from socrates_fast.runs.run import Run, held_out
 from socrates_fast.score_table import score_names
 from socrates_fast.selection import fit_temperature
+from socrates_fast.workflows.compare.groups import Group
 
 _FIGURES = ("accuracy", "ece", "mce", "nll", "brier", "mean_idk")
 

@@ -8,9 +8,9 @@ import torch
 
 import socrates_fast as sf
 from socrates_fast.predictions import save_predictions
-from socrates_fast.runs import compare
 from socrates_fast.runs.run import Run
 from socrates_fast.training.config import Config
+from socrates_fast.workflows.compare import runs as compare
 
 CLASSES = ["a", "b"]
 # All four are labelled a. Row 1 is right unless idk competes, and row 3 is wrong.

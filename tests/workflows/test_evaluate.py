@@ -6,7 +6,7 @@ import torch
 
 import socrates_fast as sf
 from socrates_fast.predictions import load
-from socrates_fast.runs import source
+from socrates_fast.workflows import source
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,1 @@
+"""Runs side by side, or two predictions files row by row."""
