@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from socrates_fast.backends import Backend
+from socrates_fast.class_names import in_class_order, label_numbers
 from socrates_fast.metrics.calibration import MAX_BINS, Calibration
 from socrates_fast.metrics.confusion import Confusion
 from socrates_fast.metrics.curves import RiskCoverage
@@ -39,6 +40,9 @@ def evaluate(
     check_count("bins", bins, 1, MAX_BINS)
     check_count("bootstrap", bootstrap, 0, MAX_BOOTSTRAP)
     scanner = Scanner(idk, kind, temperature, backend, class_dim, ignore_index)
+    if classes is not None:
+        logits = in_class_order(logits, classes, idk)
+        labels = label_numbers(labels, classes, ignore_index=ignore_index)
     names = score_names(idk)
     keep = ["prediction", "correct", *(f"{name}_key" for name in names)]
     if bootstrap:

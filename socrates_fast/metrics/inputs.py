@@ -1,5 +1,6 @@
 """From what users pass to what the kernels take, and from a faulty row to a message that names its cause."""
 
+import warnings
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Literal
@@ -11,18 +12,34 @@ from torch import Tensor
 from socrates_fast.backends.oracle_scores import has_softmax
 from socrates_fast.reference.batch import widened
 from socrates_fast.rows import label_mismatch, name_row, positions_of
+from socrates_fast.torch_private import has_own_memory
 from socrates_kernels.interface import SUM_TOLERANCE
 
 Array = Tensor | np.ndarray
 Kind = Literal["logits", "probs"]
 
 
+class ProbabilitiesAsLogits(UserWarning):
+    """Rows that look like probabilities were read as logits."""
+
+
 def as_tensor(values: Array, name: str) -> Tensor:
+    """Return a tensor or any array as a plain tensor with no gradient. An error calls it `name`."""
     if isinstance(values, Tensor):
-        return values.detach().resolve_neg()
+        tensor = values.detach().resolve_neg()
+        if type(tensor) is Tensor:
+            return tensor
+        if hasattr(tensor, "device_mesh"):
+            raise ValueError(
+                f"{name} are a DTensor, and this function needs whole rows; use a Meter, which takes "
+                "sharded logits, or gather them with full_tensor()"
+            )
+        # A subclass may redefine any method, as MONAI's MetaTensor does `new_empty`.
+        return tensor.as_subclass(Tensor) if has_own_memory(tensor) else tensor
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must be numbers, not {array.dtype}")
+        hint = "; names can be read where the function is given classes=" * (name == "labels")
+        raise ValueError(f"{name} must be numbers, not {array.dtype}{hint}")
     # torch takes no long double, no foreign byte order, no negative stride and nothing read-only.
     dtype = np.dtype(np.float64) if array.dtype.char == "g" else array.dtype.newbyteorder("=")
     return torch.from_numpy(np.require(array, dtype, ["C", "A", "W"]))
@@ -57,6 +74,17 @@ def to_logits(outputs: Tensor, kind: Kind) -> Tensor:
     return wide.log().masked_fill_((wide.sum(1, keepdim=True) - 1).abs() > SUM_TOLERANCE, torch.nan)
 
 
+def are_probabilities(rows: Tensor) -> Tensor:
+    """Return a 0-D tensor, with no host sync, that says whether every row is a distribution."""
+    return (rows.amin() >= 0) & ((widened(rows).sum(1) - 1).abs().amax() <= SUM_TOLERANCE)
+
+
+def warn_of_probabilities() -> None:
+    """Warn that rows which `are_probabilities` were read as logits."""
+    message = "the rows sum to 1 but are read as logits; if they are probabilities, pass kind='probs'"
+    warnings.warn(message, ProbabilitiesAsLogits, stacklevel=2)
+
+
 def as_logits(
     values: Array, *, idk: bool, kind: Kind, numbers: np.ndarray | None = None, positions: Sequence[int] = ()
 ) -> Tensor:
@@ -72,6 +100,8 @@ def as_logits(
     if (faulty := ~has_softmax(logits, idk)).any():
         row = int(faulty.nonzero()[0])
         raise row_error(outputs[row], row if numbers is None else int(numbers[row]), kind, positions)
+    if kind == "logits" and len(logits) and are_probabilities(logits):
+        warn_of_probabilities()
     return logits
 
 

@@ -99,6 +99,11 @@ class Scanner:
             logits, prepared.labels, spec, self._with_slack(tally, prepared.outputs.dtype), keep
         )
 
+    def suspect(self, prepared: Prepared) -> Tensor | None:
+        """Return whether the first rows are probabilities that are read as logits, with no host sync."""
+        rows = prepared.outputs[:64]
+        return inputs.are_probabilities(rows) if self.kind == "logits" and rows.numel() else None
+
     def raise_fault(self, tally: Tally, prepared: Prepared, first_row: int) -> None:
         """Name the first faulty one of these rows, if the tally marks one."""
         if mark := max(tally.faults.tolist()):
@@ -125,8 +130,22 @@ class Scanner:
         self, prepared: Prepared, tally: Tally, keep: Collection[str], first_row: int = 0
     ) -> tuple[Tally, dict[str, Tensor]]:
         fields = self.add(prepared, tally, first_row, keep)
+        # A few entries rule out probabilities for nearly all logits. A GPU sends them with the tally.
+        glimpse = (
+            row_at(prepared.outputs, 0)[:16].to("cpu", non_blocking=tally.words.is_cuda)
+            if prepared.outputs.numel()
+            else None
+        )
         tally = tally.to("cpu")
         self.raise_fault(tally, prepared, first_row)
+        entries = [] if glimpse is None or self.kind == "probs" else glimpse.tolist()
+        if (
+            entries
+            and min(entries) >= 0
+            and sum(entries) < 1.1
+            and inputs.are_probabilities(prepared.outputs)
+        ):
+            inputs.warn_of_probabilities()
         return self._with_slack(tally, prepared.outputs.dtype), fields
 
     def _with_slack(self, tally: Tally, dtype: torch.dtype) -> Tally:

@@ -15,10 +15,15 @@ from socrates_fast.training.world import World
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """By default, a GPU rounds the float32 inputs of a convolution to 10 bits of mantissa."""
+    """Turn TF32 off for a while: it rounds float32 inputs to 10 bits, and is on by default on a GPU."""
     cudnn: Any = torch.backends.cudnn
     matmul = torch.backends.cuda.matmul
     with ExitStack() as restore:
+        # An operator that has no precision of its own inherits theirs.
+        for parent in (torch.backends, cudnn):
+            if parent.fp32_precision == "tf32":
+                restore.callback(setattr, parent, "fp32_precision", "tf32")
+                parent.fp32_precision = "none"
         # `allow_tf32` sets both of torch's ways to say this, and only `fp32_precision` can always be read.
         for switch, precision in ((cudnn, cudnn.conv.fp32_precision), (matmul, matmul.fp32_precision)):
             if precision == "tf32":

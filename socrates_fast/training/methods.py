@@ -12,9 +12,10 @@ from socrates_fast.training.config import Config
 from socrates_fast.training.models import Classifier
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_WIDE_ROW = 2048  # columns
 
 
-def build_criterion(config: Config, samples: int, class_weights: Tensor | None = None) -> Any:
+def _build_criterion(config: Config, samples: int, class_weights: Tensor | None, overwrite: bool) -> Any:
     method = config.method
     options = method.constants | {key: getattr(config, name) for key, name in method.options.items()}
     if method.running_targets:
@@ -27,7 +28,7 @@ def build_criterion(config: Config, samples: int, class_weights: Tensor | None =
         backend=config.backend,
         # Mixed labels carry their own smoothing.
         label_smoothing=0.0 if config.mixup else config.label_smoothing,
-        overwrite=True,  # A linear head does not need its logits in the backward pass.
+        overwrite=overwrite,
     )
 
 
@@ -48,12 +49,15 @@ class Method(nn.Module):
         samples: int,
         full_batch: int,
         class_weights: Tensor | None = None,
+        on_cpu: bool = True,
     ) -> None:
         super().__init__()
         self.config = config
         self.model = model
         self.full_batch = full_batch
-        self.criterion = build_criterion(config, samples, class_weights)
+        # For other logits a CPU's forward pass writes the gradient itself, and a GPU reuses memory anyway.
+        overwrite = on_cpu and (config.precision != "fp32" or model.head.out_features > _WIDE_ROW)
+        self.criterion = _build_criterion(config, samples, class_weights, overwrite)
         # A network that comes to memorise a wrong label raises its target again.
         self.register_buffer("lowest_targets", torch.ones(samples) if config.method.running_targets else None)
         self.contrast = None
@@ -80,6 +84,7 @@ class Method(nn.Module):
         compiled = self.compiled if len(images) == self.full_batch else None
         with self._autocast(images):
             features, logits = (compiled or self.model.features_and_logits)(images)
+        # Nothing may keep the logits beyond this call, or the gradient could not take their memory.
         loss = self.criterion(logits, labels, index, meter=meter)
         if self.contrast is not None and not self.warming_up:
             loss = loss + self.config.contrast_weight * self.contrast(features, logits, labels)

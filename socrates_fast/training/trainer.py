@@ -52,7 +52,8 @@ class Trainer:
         self.class_weights = (
             balancing_weights(train.labels, self.classes).to(device) if config.balance else None
         )
-        self.method = Method(config, model, len(train), full_batch, self.class_weights).to(device)
+        on_cpu = device.type == "cpu"
+        self.method = Method(config, model, len(train), full_batch, self.class_weights, on_cpu).to(device)
         self.forward = world.parallel(self.method)
         self.average = Average(model) if config.average else None
         self.best = copy.deepcopy(model).requires_grad_(False) if config.keep == "best" else None

@@ -6,6 +6,9 @@ import torch
 
 import socrates_fast as sf
 from socrates_fast.training import method_table
+from socrates_fast.training.config import Config
+from socrates_fast.training.inference import without_tf32
+from socrates_fast.training.methods import Method
 from socrates_fast.training.models import Classifier
 from socrates_fast.training.trainer import Diverged
 from socrates_fast.training.world import World
@@ -130,3 +133,42 @@ def test_held_out_predictions_use_no_tf32(train, monkeypatch, request):
     # The first call only tries the image size. The others give the epoch's figures, val.npz and test.npz.
     assert seen == [(True, True), *[(False, False)] * 3]
     assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32) == (True, True)
+
+
+@pytest.mark.parametrize("parent", [torch.backends, torch.backends.cudnn], ids=["all", "cudnn"])
+def test_tf32_is_off_where_operators_inherit_it(parent, request):
+    def precisions():
+        return torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision
+
+    request.addfinalizer(lambda: setattr(parent, "fp32_precision", "none"))
+    torch.backends.cuda.matmul.fp32_precision = "none"
+    parent.fp32_precision = "tf32"
+    with without_tf32():
+        assert "tf32" not in precisions()
+    assert precisions() == ("tf32", "tf32")
+    parent.fp32_precision = "none"
+    assert precisions() == ("tf32", "none")
+
+
+@pytest.mark.parametrize(
+    ("columns", "settings", "reused"),
+    [
+        (2048, {}, False),
+        (2049, {}, True),
+        (11, {"precision": "bf16"}, True),
+        (2049, {"loss": "ccl-sc"}, True),
+    ],
+)
+def test_the_gradient_takes_the_logits_memory_where_that_is_faster(columns, settings, reused):
+    def watch(head, features, logits):
+        addresses.append(logits.data_ptr())
+        if logits.requires_grad:
+            logits.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+
+    addresses = []
+    model = Classifier(torch.nn.Flatten(), torch.nn.Linear(4, columns), 1)
+    model.head.register_forward_hook(watch)
+    method = Method(Config(**settings), model, 8, 8)
+    method(torch.rand(8, 1, 2, 2), torch.arange(8), torch.arange(8)).backward()
+    assert method.criterion.overwrite == reused
+    assert (addresses[0] == addresses[-1]) == reused
