@@ -1,7 +1,10 @@
-"""What every backend offers, and the named values that cross into a kernel.
+"""The methods of a backend, and the named tuples that are passed to its kernels.
 
-**Logits** are (rows, columns), or (runs, columns, rows of a run) with the rows numbered run by run. They
-have any strides and at least one row. Every other tensor is contiguous, unless it is an upstream.
+Logits have the shape (rows, columns), or (runs, columns, rows of a run) with the rows numbered run by run.
+They have any strides and at least one row. Every other tensor is contiguous, except an upstream gradient.
+
+A mixed label is a row of class probabilities as mixup and cutmix make it: a flat floor, with one or two
+peaks above it.
 """
 
 from collections.abc import Collection
@@ -15,12 +18,12 @@ MEAN, SUM, NONE = range(3)
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_COLUMNS = 2**30  # Column numbers are 32-bit; offsets are 64-bit.
-KEY_RANGE = (-12.0, 40.0)  # What the ranking bins span; the end bins are open.
-LAST_ROW = 2**62
-FLAT = 2.0**-20  # A mixed label's entry this close to the floor, relatively, is on it.
+KEY_RANGE = (-12.0, 40.0)  # The keys that the ranking bins span; the end bins are open.
+LAST_ROW = 2**62  # A faulty row is stored as this minus its number, so that a maximum finds the first.
+FLAT = 2.0**-20  # The relative tolerance within which a mixed label's entry equals the floor.
 SUM_TOLERANCE = 0.01  # How far from 1 a mixed label, or a row of probabilities, may sum.
 
-# What a scan can keep of each row.
+# The values that `score_rows` can return for each row.
 FIELDS: dict[str, torch.dtype] = {
     "prediction": torch.int64,
     "correct": torch.bool,
@@ -35,7 +38,7 @@ FIELDS: dict[str, torch.dtype] = {
 
 
 def check_temperature(temperature: float) -> None:
-    """Beyond these limits, scaled float32 logits would overflow or vanish."""
+    """Refuse a temperature at which scaled float32 logits would overflow or vanish."""
     if not 1e-12 <= temperature <= 1e12:
         raise ValueError(f"temperature is {temperature}; it must be positive, from 1e-12 to 1e12")
 
@@ -50,7 +53,7 @@ def is_planar(logits: Tensor) -> bool:
 
 
 def fresh_like(logits: Tensor) -> Tensor:
-    """Room for a gradient: planar if the logits are, and else with each row contiguous."""
+    """Allocate a gradient: planar if the logits are, and else with each row contiguous."""
     if logits.ndim == 2 or is_planar(logits):
         return torch.empty_like(logits, memory_format=torch.contiguous_format)
     runs, columns, run = logits.shape
@@ -78,14 +81,14 @@ class LossSpec(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """What a loss reads beside the logits.
+    """The inputs of a loss other than the logits.
 
-    Row r reads `targets[index[r // span]]`, or with no index `targets[r]`. With no targets it reads 1, and
-    still moves that by the momentum. The mean of the `span` rows that moved is stored, if any did.
+    Row r reads `targets[index[r // span]]`, or with no index `targets[r]`. With no targets it starts from 1,
+    and still applies the momentum. Of `span` rows that share a target, the mean of the updates is stored.
     """
 
-    labels: Tensor  # int64. Of a mixed label, the higher peak, which is also what a tally takes for true.
-    weight: Tensor | None = None  # For each real class. With mixed labels, their mean follows.
+    labels: Tensor  # int64. For a mixed label, the higher peak, which a tally counts as the true class.
+    weight: Tensor | None = None  # One for each real class. With mixed labels, their mean is appended.
     targets: Tensor | None = None
     index: Tensor | None = None  # type: ignore[assignment]
     span: int = 1
@@ -94,7 +97,7 @@ class Batch(NamedTuple):
 
 
 def out_of_range(batch: Batch, spec: LossSpec, classes: int) -> tuple[Tensor, Tensor]:
-    """Which of the rows that count have a label out of range, and which an index."""
+    """Return masks of the rows whose label, and whose index, is out of range. Ignored rows never are."""
     counted = batch.labels != spec.ignore_index
     bad_label = counted & ((batch.labels < 0) | (batch.labels >= classes))
     if batch.targets is None or batch.index is None:
@@ -104,13 +107,13 @@ def out_of_range(batch: Batch, spec: LossSpec, classes: int) -> tuple[Tensor, Te
 
 
 def refuse_on_cpu(batch: Batch, spec: LossSpec, classes: int) -> None:
-    """For a backend whose own code cannot raise."""
+    """Raise `OutOfRange` for a faulty batch on a CPU, where checking needs no host sync."""
     if batch.labels.is_cpu and any(bad.any() for bad in out_of_range(batch, spec, classes)):
         raise OutOfRange
 
 
 class Mixed(NamedTuple):
-    """Mixed labels, as a batch takes them. A row that is no mixed label has the label -1."""
+    """The fields of a `Batch` that describe mixed labels. An invalid row has the label -1."""
 
     labels: Tensor
     other: Tensor
@@ -118,14 +121,14 @@ class Mixed(NamedTuple):
 
 
 class Pending(NamedTuple):
-    """What waits for the commit. That of several chunks is their concatenation."""
+    """The results of `loss_rows` that `commit` needs. To join chunks, concatenate each field."""
 
     moved: Tensor  # Each row's new target, or NaN to leave it alone. Empty if there are no targets.
     sums: Tensor  # (parts, 2): weighted loss, and weight. A weight of NaN marks a row out of range.
 
 
 class ScoreSpec(NamedTuple):
-    """How a scan for the metrics reads its rows. A faulty row's number counts from `first_row`."""
+    """The settings of `score_rows`. A faulty row is reported as `first_row` plus its position."""
 
     idk: bool
     temperature: float = 1.0
@@ -136,15 +139,15 @@ class ScoreSpec(NamedTuple):
 class Tally(NamedTuple):
     """The bins that a scan adds its rows to, in one int64 tensor so that one copy fetches them all.
 
-    The properties name the parts of `words`. A convention is 0 for the real classes alone, and 1 with idk
-    competing. Without `full`, a scan fills only convention 0.
+    The properties are views of `words`. Convention 0 predicts among the real classes, and convention 1 lets
+    idk win too. Without `full`, a scan fills only convention 0.
     """
 
     words: Tensor
     bins: int
     resolution: int
     full: bool
-    slack: float  # A confidence this little above a bin's edge, relatively, counts as on it.
+    slack: float  # The relative tolerance within which a confidence above a bin's edge counts as on it.
 
     @classmethod
     def zeros(cls, device: torch.device, bins: int, resolution: int, full: bool) -> "Tally":
@@ -177,7 +180,7 @@ class Tally(NamedTuple):
 
 
 class Kernels(Protocol):
-    """A backend.
+    """The kernels of one backend.
 
     A label or an index out of range moves no target. On a CPU it raises `OutOfRange`. Where that would need
     a host sync, the row's loss is NaN.
@@ -186,8 +189,8 @@ class Kernels(Protocol):
     def read_mixed(self, labels: Tensor, classes: int) -> Mixed:
         """Find the floor and the peaks of float labels, laid out as logits are, with or without idk.
 
-        Up to two classes have no floor. Beyond, it is the least entry, and a peak is over it by more than
-        `FLAT`. A sound row has one or two peaks, nothing negative, and sums to 1; its idk entry is no higher
+        With two classes the floor is 0. With more it is the least entry, and a peak exceeds it by over
+        `FLAT`. A valid row has one or two peaks, nothing negative, and sums to 1; its idk entry is no higher
         than its least real one, and is lower than its highest. The shares are scaled to sum to 1. Of equal
         peaks, the first is the label.
         """
@@ -198,7 +201,7 @@ class Kernels(Protocol):
     def loss_rows(
         self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None
     ) -> tuple[Tensor | None, Tensor, Pending]:
-        """Fill the tally, and move no target. The batch's `span` is 1.
+        """Compute each row's loss and fill the tally, but store no target. The batch's `span` is 1.
 
         Returns the rows' weighted losses if the reduction is NONE; what `loss_backward` needs for the
         gradient of their sum, or of each; and what `commit` needs.
@@ -218,12 +221,12 @@ class Kernels(Protocol):
     def loss_with_gradient(
         self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None
     ) -> tuple[Tensor, Tensor] | None:
-        """`loss_forward` and the gradient in one pass. None, with nothing done, where that saves nothing."""
+        """`loss_forward` and the gradient in one pass. Does nothing and returns None if no faster."""
 
     def loss_backward(
         self, logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec, out: Tensor
     ) -> None:
-        """Write the gradient to `out`: a `fresh_like` the logits, or if they are laid out so, themselves.
+        """Write the gradient to `out`, which is laid out as `fresh_like(logits)` and may be the logits.
 
         The upstream is 0-D, or 1-D with any stride.
         """

@@ -1,4 +1,4 @@
-"""The oracle behind `interface.Kernels`. It takes any floating dtype, on any device, and no rows too."""
+"""`interface.Kernels` in plain PyTorch. It takes any floating dtype, any device and empty batches."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,8 +15,8 @@ from socrates_fast.rows import as_matrix
 from socrates_kernels import interface
 from socrates_kernels.interface import MEAN, NONE, SUM_TOLERANCE, Batch, LossSpec, Mixed, Pending, Tally
 
-# `saved` has the factor of the reduction, then for each row t, its weight and three shares, with room for
-# float64; then two labels for each row.
+# `saved` holds the factor of the reduction, then five values a row (t, the weight and three shares), each
+# with room for a float64. Two int32 labels a row follow.
 _VALUES = 5
 
 
@@ -29,11 +29,11 @@ class OracleKernels:
         assert shares is not None
         assert other is not None
         peaks = (steps.peak_heights(w, classes)[0] > 0).sum(1)
-        sound = (peaks >= 1) & (peaks <= 2) & (w >= 0).all(1) & ((w.sum(1) - 1).abs() <= SUM_TOLERANCE)
+        valid = (peaks >= 1) & (peaks <= 2) & (w >= 0).all(1) & ((w.sum(1) - 1).abs() <= SUM_TOLERANCE)
         if w.shape[1] > classes:
             least, highest = w[:, :classes].aminmax(dim=1)
-            sound &= (w[:, -1] <= least * (1 + interface.FLAT)) & (w[:, -1] < highest)
-        return Mixed(y.masked_fill(~sound, -1), other.masked_fill(other == y, -1), shares)
+            valid &= (w[:, -1] <= least * (1 + interface.FLAT)) & (w[:, -1] < highest)
+        return Mixed(y.masked_fill(~valid, -1), other.masked_fill(other == y, -1), shares)
 
     def saved_size(self, rows: int, spec: LossSpec) -> int:
         return 2 * (1 + _VALUES * rows) + 2 * rows
@@ -44,17 +44,17 @@ class OracleKernels:
         z = steps.widened(as_matrix(logits.detach()))
         classes = z.shape[1] - spec.idk
         interface.refuse_on_cpu(batch, spec, classes)
-        unsound = torch.logical_or(*interface.out_of_range(batch, spec, classes))
-        skipped = unsound | (batch.labels == spec.ignore_index)
+        out_of_range = torch.logical_or(*interface.out_of_range(batch, spec, classes))
+        skipped = out_of_range | (batch.labels == spec.ignore_index)
         labels = steps.hard_labels(batch.labels, skipped, spec.smoothing, z.dtype)
         if batch.other is not None and batch.shares is not None:
             other = torch.where(batch.other < 0, labels.y, batch.other)
             labels = labels._replace(shares=batch.shares.to(z.dtype), other=other)
         weights = steps.row_weights(labels, None if batch.weight is None else batch.weight[:classes], z.dtype)
-        weights = weights.masked_fill(unsound, torch.nan)
+        weights = weights.masked_fill(out_of_range, torch.nan)
         before = z.new_ones(len(z))
         if batch.targets is not None:
-            slots = _slots(batch).repeat_interleave(batch.span)
+            slots = _target_slots(batch).repeat_interleave(batch.span)
             before = batch.targets[slots.masked_fill(skipped, 0)].to(z.dtype)
 
         loss, moved = _row_losses(z, labels, before, weights, spec)
@@ -62,7 +62,7 @@ class OracleKernels:
             counted = ~skipped & oracle_scores.has_softmax(z, spec.idk)
             oracle_scores.add_rows(z, labels.y, interface.ScoreSpec(spec.idk), tally, counted)
         saved = z.new_zeros(self.saved_size(len(z), spec), dtype=torch.int32)
-        factor, values, numbers = _parts(saved, len(z), z.dtype)
+        factor, values, numbers = _split_saved(saved, len(z), z.dtype)
         factor.fill_(1)
         values[:, 0] = before
         values[:, 1] = weights
@@ -78,7 +78,7 @@ class OracleKernels:
         total = weights.sum()
         if batch.targets is not None:
             moved = pending.moved.masked_fill(total.isnan(), torch.nan)
-            steps.store_targets(batch.targets, _slots(batch), moved)
+            steps.store_targets(batch.targets, _target_slots(batch), moved)
         factor = steps.mean_factor(total) if spec.reduction == MEAN else 1 + 0 * total
         return (losses * factor).sum(), factor
 
@@ -87,7 +87,7 @@ class OracleKernels:
     ) -> tuple[Tensor, Tensor]:
         losses, saved, pending = self.loss_rows(logits, batch, spec, tally)
         reduced, factor = self.commit(pending, batch, spec)
-        _parts(saved, len(batch.labels), factor.dtype)[0].copy_(factor)
+        _split_saved(saved, len(batch.labels), factor.dtype)[0].copy_(factor)
         return reduced if losses is None else losses, saved
 
     def loss_with_gradient(self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None) -> None:
@@ -97,7 +97,7 @@ class OracleKernels:
         self, logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec, out: Tensor
     ) -> None:
         rows = interface.count_rows(logits)
-        factor, values, numbers = _parts(saved, rows, torch.promote_types(logits.dtype, torch.float32))
+        factor, values, numbers = _split_saved(saved, rows, torch.promote_types(logits.dtype, torch.float32))
 
         def losses(z: Tensor) -> Tensor:
             before, weights, shares = values.clone().split([1, 1, 3], 1)
@@ -126,11 +126,11 @@ def _row_losses(
     return steps.row_losses(LOSSES[spec.rule].oracle, options, z, labels, before, weights)
 
 
-def _slots(batch: Batch) -> Tensor:
+def _target_slots(batch: Batch) -> Tensor:
     return torch.arange(len(batch.labels), device=batch.labels.device) if batch.index is None else batch.index
 
 
-def _parts(saved: Tensor, rows: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+def _split_saved(saved: Tensor, rows: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     floats, numbers = saved.split([2 * (1 + _VALUES * rows), 2 * rows])
     floats = floats.view(dtype)
     return floats[0], floats[1 : 1 + _VALUES * rows].view(rows, _VALUES), numbers.view(rows, 2)

@@ -17,13 +17,13 @@ _KEY_GRID = 1.5 * 2.0**16
 
 
 def bin_of(confidence: Tensor, bins: int, slack: float = 0.0) -> Tensor:
-    """Bins are closed on the right, and their edges are rounded to the confidence's own dtype."""
+    """Return each confidence's bin. Bins are closed on the right, with edges rounded to its dtype."""
     edges = (torch.arange(1, bins, dtype=torch.float64, device="cpu") / bins).to(confidence.dtype)
     return torch.bucketize(confidence.contiguous(), edges.to(confidence.device) * (1 + slack))
 
 
 def has_softmax(logits: Tensor, idk: bool) -> Tensor:
-    """For each row, with the classes along dimension 1."""
+    """Whether each row is free of NaN and +inf, and has an unmasked class. Classes are on dimension 1."""
     return (logits.amax(1) < torch.inf) & (logits[:, : logits.shape[1] - idk].amax(1) > -torch.inf)
 
 
@@ -89,7 +89,7 @@ def add_rows(
 
 
 def _in_chunks(logits: Tensor) -> Iterator[tuple[Tensor, slice]]:
-    """Matrices of about `_CHUNK` elements, each with its rows' numbers."""
+    """Yield matrices of about `_CHUNK` elements, each with the slice of rows that it covers."""
     step = max(1, _CHUNK // logits.shape[1])
     if logits.ndim == 2:
         parts = list(logits.split(step))

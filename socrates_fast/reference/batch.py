@@ -1,4 +1,4 @@
-"""What the oracle's losses share: positions, labels, running targets, class weights and the reduction."""
+"""The steps that all losses share: positions, labels, running targets, class weights and the reduction."""
 
 from typing import Literal, NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from socrates_fast.reference.formulas import Formula, Options, Target, mean_log_p, probability, weighted
 
 Reduction = Literal["mean", "sum", "none"]
-_FLAT = 2.0**-20  # Mixing rounds, so an entry this close to the floor, relatively, is on it.
+_FLAT = 2.0**-20  # Mixing rounds, so an entry within this relative tolerance of the floor equals it.
 
 
 class Shared(NamedTuple):
@@ -31,7 +31,7 @@ class Labels(NamedTuple):
 
 
 def widened(logits: Tensor) -> Tensor:
-    """Half precision is computed in float32."""
+    """Return half-precision logits as float32, and others as they are."""
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
@@ -44,25 +44,25 @@ def hard_labels(labels: Tensor, ignored: Tensor, smoothing: float, dtype: torch.
 
 
 def peak_heights(w: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """How far each real class is above the floor, and the floor. Two classes leave no room to show one."""
+    """Return each real class's height above the floor, and the floor, which is 0 for two classes."""
     real = w[:, :classes]
     floor = real.amin(1, keepdim=True) * (classes > 2)
     return (real - floor).masked_fill(real - floor <= _FLAT * floor, 0), floor
 
 
 def mixed_labels(w: Tensor, classes: int) -> Labels:
-    """From rows that are flat but for one or two peaks. An idk column is dropped."""
+    """Read labels from rows that are flat but for one or two peaks. An idk column is dropped."""
     height, floor = peak_heights(w, classes)
     y = height.argmax(1, keepdim=True)
     other_share, other = height.scatter(1, y, 0).max(1, keepdim=True)
     shares = torch.cat([height.gather(1, y), other_share, classes * floor], 1)
     other = torch.where(other_share > 0, other, y)
-    nobody = torch.zeros_like(y[:, 0], dtype=torch.bool)
-    return Labels(y[:, 0], nobody, shares / shares.sum(1, keepdim=True), other[:, 0])
+    ignored = torch.zeros_like(y[:, 0], dtype=torch.bool)
+    return Labels(y[:, 0], ignored, shares / shares.sum(1, keepdim=True), other[:, 0])
 
 
 def row_weights(labels: Labels, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """That of the label, or Σ w_j·weight_j for mixed labels. An ignored row has 0."""
+    """Return each row's class weight: its label's, Σ w_j·weight_j for a mixed label, or 0 if ignored."""
     if weight is None:
         return (~labels.ignored).to(dtype)
     weight = weight.to(dtype)
@@ -125,7 +125,7 @@ def store_targets(targets: Tensor, slots: Tensor, moved: Tensor) -> None:
 
 
 def mean_factor(total_weight: Tensor) -> Tensor:
-    """The mean of no rows is 0."""
+    """Return 1 / total_weight, or 0 if that is 0, so that the mean of no rows is 0."""
     return 1 / total_weight.masked_fill(total_weight == 0, torch.inf)
 
 
@@ -138,7 +138,7 @@ def batch_loss(
     targets: Tensor | None = None,
     index: Tensor | None = None,
 ) -> Tensor:
-    """Any formula, on logits of any shape."""
+    """Return a formula's reduced loss on logits of any shape, and update the targets."""
     weight, ignore_index, reduction, class_dim, label_smoothing = shared
     z = widened(logits).movedim(class_dim, -1)
     positions = z.shape[:-1]

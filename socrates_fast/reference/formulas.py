@@ -40,7 +40,7 @@ class Probability(NamedTuple):
 
 
 def probability(z: Tensor, column: Tensor) -> Probability:
-    """By way of the column's odds against the others: `log_softmax` rounds 1 − p away near 1."""
+    """Compute from the column's odds against the others, because `log_softmax` loses 1 − p near 1."""
     at = column[:, None]
     lowest = torch.finfo(z.dtype).min
     z = z - z.detach().amax(1, keepdim=True)
@@ -99,7 +99,7 @@ def gamblers(z: Tensor, y: Tensor, target: Target, options: Options) -> Tensor:
     log_ratio = z.gather(1, y[:, None])[:, 0] - z[:, -1] + log_o
     from_y = p_y.log - logsigmoid(log_ratio)
     from_u = p_u.log - log_o - logsigmoid(-log_ratio)
-    # At a reward near 1 the sum may be near 1 though neither term is. There, take what it lacks.
+    # At a reward near 1 the sum may be near 1 though neither term is. There, use its distance from 1.
     others = (probability(z[:, :-1], y).log_not + p_u.log_not).exp()
     deficit = others + (1 - 1 / options.reward) * p_u.log.exp()
     near_one = (-deficit.clamp(max=0.5)).log1p()

@@ -27,7 +27,32 @@ def socrates_loss(
     label_smoothing: float = 0.0,
     overwrite: bool = False,
 ) -> Tensor:
-    """−(1 − p_y)^γ · [t ln p_y + α(1 − t) ln p_u], with α = p_k − p_u."""
+    """Compute the Socrates loss, −(1 − p_y)^γ · [t ln p_y + α(1 − t) ln p_u].
+
+    Here y is the label, u is idk and t the running target. α = p_k − p_u, where k is the largest column
+    other than y.
+
+    Args:
+        logits: Shape (N, C, ...), with the C columns on `class_dim`. The last is idk.
+        labels: Class numbers, in the shape of `logits` without `class_dim`. Or float rows as mixup and
+            cutmix make them, laid out like `logits`.
+        targets: The running targets, which are updated in place. With None, every target is 1.
+        index: The entry of `targets` for each sample, of shape (N,), or for each label. With None,
+            `targets` has one entry for each label.
+        gamma: The exponent γ of the focal factor.
+        momentum: The share of a target that an update keeps.
+        variant: "paper" holds α constant and moves t towards p_y. "authors" differentiates α, and moves t
+            towards the label's probability among the real classes.
+        weight: A weight for each real class, or None.
+        ignore_index: The label of rows that do not count.
+        reduction: "mean", "sum" or "none". The mean divides by the summed weights, and is 0 for no rows.
+        class_dim: The dimension of `logits` that holds the classes.
+        label_smoothing: The share of each label that is spread evenly over the real classes.
+        overwrite: Ignored. It lets the oracle take the same arguments as the fast function.
+
+    Returns:
+        A scalar, or with "none" the loss of each row. Half-precision logits give float32.
+    """
     formula = formulas.SOCRATES if variant == "paper" else formulas.SOCRATES_AUTHORS
     shared = Shared(weight, ignore_index, reduction, class_dim, label_smoothing)
     return batch_loss(
@@ -49,7 +74,28 @@ def sat_loss(
     label_smoothing: float = 0.0,
     overwrite: bool = False,
 ) -> Tensor:
-    """−[t ln p_y + (1 − t) ln p_u]."""
+    """Compute the self-adaptive training loss, −[t ln p_y + (1 − t) ln p_u].
+
+    Here y is the label, u is idk and t the running target.
+
+    Args:
+        logits: Shape (N, C, ...), with the C columns on `class_dim`. The last is idk.
+        labels: Class numbers, in the shape of `logits` without `class_dim`. Or float rows as mixup and
+            cutmix make them, laid out like `logits`.
+        targets: The running targets, which are updated in place. With None, every target is 1.
+        index: The entry of `targets` for each sample, of shape (N,), or for each label. With None,
+            `targets` has one entry for each label.
+        momentum: The share of a target that an update keeps.
+        weight: A weight for each real class, or None.
+        ignore_index: The label of rows that do not count.
+        reduction: "mean", "sum" or "none". The mean divides by the summed weights, and is 0 for no rows.
+        class_dim: The dimension of `logits` that holds the classes.
+        label_smoothing: The share of each label that is spread evenly over the real classes.
+        overwrite: Ignored. It lets the oracle take the same arguments as the fast function.
+
+    Returns:
+        A scalar, or with "none" the loss of each row. Half-precision logits give float32.
+    """
     shared = Shared(weight, ignore_index, reduction, class_dim, label_smoothing)
     return batch_loss(formulas.SAT, Options(momentum=momentum), shared, logits, labels, targets, index)
 
@@ -66,9 +112,69 @@ def focal_loss(
     label_smoothing: float = 0.0,
     overwrite: bool = False,
 ) -> Tensor:
-    """−(1 − p_y)^γ ln p_y."""
+    """Compute the focal loss, −(1 − p_y)^γ ln p_y, where y is the label.
+
+    Args:
+        logits: Shape (N, C, ...), with the C columns on `class_dim`. There is no idk column.
+        labels: Class numbers, in the shape of `logits` without `class_dim`. Or float rows as mixup and
+            cutmix make them, laid out like `logits`.
+        gamma: The exponent γ of the focal factor.
+        weight: A weight for each real class, or None.
+        ignore_index: The label of rows that do not count.
+        reduction: "mean", "sum" or "none". The mean divides by the summed weights, and is 0 for no rows.
+        class_dim: The dimension of `logits` that holds the classes.
+        label_smoothing: The share of each label that is spread evenly over the real classes.
+        overwrite: Ignored. It lets the oracle take the same arguments as the fast function.
+
+    Returns:
+        A scalar, or with "none" the loss of each row. Half-precision logits give float32.
+    """
     shared = Shared(weight, ignore_index, reduction, class_dim, label_smoothing)
     return batch_loss(formulas.FOCAL, Options(gamma=gamma), shared, logits, labels)
+
+
+def cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    class_dim: int = 1,
+    label_smoothing: float = 0.0,
+    overwrite: bool = False,
+) -> Tensor:
+    """Compute the cross-entropy, −ln p_y, where y is the label.
+
+    Args:
+        logits: Shape (N, C, ...), with the C columns on `class_dim`. There is no idk column.
+        labels: Class numbers, in the shape of `logits` without `class_dim`. Or float rows as mixup and
+            cutmix make them, laid out like `logits`.
+        weight: A weight for each real class, or None.
+        ignore_index: The label of rows that do not count.
+        reduction: "mean", "sum" or "none". The mean divides by the summed weights, and is 0 for no rows.
+        class_dim: The dimension of `logits` that holds the classes.
+        label_smoothing: The share of each label that is spread evenly over the real classes.
+        overwrite: Ignored. It lets the oracle take the same arguments as the fast function.
+
+    Returns:
+        A scalar, or with "none" the loss of each row. Half-precision logits give float32.
+
+    Raises:
+        ValueError: If `weight` is combined with smoothing or mixed labels.
+
+    Example:
+        >>> import torch
+        >>> cross_entropy(torch.zeros(1, 2), torch.tensor([0]))
+        tensor(0.6931)
+    """
+    if weight is not None and (label_smoothing or labels.is_floating_point()):
+        raise ValueError(
+            "weight cannot be combined with label_smoothing or mixed labels, which torch weighs differently; "
+            "use focal_loss with gamma=0"
+        )
+    shared = Shared(weight, ignore_index, reduction, class_dim, label_smoothing)
+    return batch_loss(formulas.FOCAL, Options(), shared, logits, labels)
 
 
 def gamblers_loss(
@@ -83,18 +189,42 @@ def gamblers_loss(
     label_smoothing: float = 0.0,
     overwrite: bool = False,
 ) -> Tensor:
-    """−ln(p_y + p_u / reward)."""
+    """Compute the Deep Gamblers loss, −ln(p_y + p_u / reward), where y is the label and u is idk.
+
+    Args:
+        logits: Shape (N, C, ...), with the C columns on `class_dim`. The last is idk.
+        labels: Class numbers, in the shape of `logits` without `class_dim`. Or float rows as mixup and
+            cutmix make them, laid out like `logits`.
+        reward: The payoff of a right answer, at least 1. A lower one makes idk more attractive.
+        weight: A weight for each real class, or None.
+        ignore_index: The label of rows that do not count.
+        reduction: "mean", "sum" or "none". The mean divides by the summed weights, and is 0 for no rows.
+        class_dim: The dimension of `logits` that holds the classes.
+        label_smoothing: The share of each label that is spread evenly over the real classes.
+        overwrite: Ignored. It lets the oracle take the same arguments as the fast function.
+
+    Returns:
+        A scalar, or with "none" the loss of each row. Half-precision logits give float32.
+    """
     shared = Shared(weight, ignore_index, reduction, class_dim, label_smoothing)
     return batch_loss(formulas.GAMBLERS, Options(reward=reward), shared, logits, labels)
 
 
 def softmax(logits: Tensor, *, temperature: float = 1.0) -> Tensor:
-    """The softmax of logits / temperature over the last dimension."""
+    """Compute the softmax of logits / temperature over the last dimension.
+
+    Args:
+        logits: Shape (..., C).
+        temperature: The positive number that divides the logits.
+
+    Returns:
+        The probabilities, in the shape and dtype of `logits`.
+    """
     z = widened(logits)
     peak, top = z.detach().max(-1, keepdim=True)
     # `Tensor.softmax` adds one term after another, and is off by 1e-4 on a wide float32 row. `sum` is not.
     e = ((z - peak) / temperature).exp()
     p = e / e.sum(-1, keepdim=True)
-    # Adding this 0 measures the upstream from its value at the top column, so the gradient cannot cancel.
+    # This adds 0, but it subtracts the top column's upstream from the others, so the gradient cannot cancel.
     total = p.sum(-1, keepdim=True)
     return p.scatter_add(-1, top, total.detach() - total).to(logits.dtype)

@@ -7,7 +7,19 @@ from torch import Tensor
 
 
 class RowScores(NamedTuple):
-    """One value for each row. A key is ln(s / (1 − s)) of its score s."""
+    """The scores of N rows, each of shape (N,). The key of a score s is ln(s / (1 − s)).
+
+    Attributes:
+        prediction: The first largest real class.
+        correct: Whether the prediction is the label.
+        confidence: The prediction's probability among the real classes.
+        confidence_key: The key of `confidence`.
+        gap_key: The key of the largest probability minus the second largest.
+        idk_key: The key of 1 − `p_idk`.
+        nll: The label's negative log-probability among the real classes.
+        brier: The Brier score over the real classes.
+        p_idk: The probability of idk among all columns, or 0 without idk.
+    """
 
     prediction: Tensor
     correct: Tensor
@@ -21,7 +33,17 @@ class RowScores(NamedTuple):
 
 
 def row_scores(logits: Tensor, labels: Tensor, *, idk: bool, temperature: float = 1.0) -> RowScores:
-    """Score each row in the logits' own dtype. Without `idk`, p_idk is 0."""
+    """Compute each row's prediction and scores, in the dtype of the logits.
+
+    Args:
+        logits: Shape (N, C).
+        labels: The true classes, of shape (N,).
+        idk: Whether the last column is idk.
+        temperature: The positive number that divides the logits.
+
+    Returns:
+        A `RowScores`.
+    """
     real = logits[:, :-1] if idk else logits
     prediction = real.argmax(1)
     columns = torch.arange(real.shape[1], device=real.device)
@@ -51,7 +73,18 @@ def row_scores(logits: Tensor, labels: Tensor, *, idk: bool, temperature: float 
 
 
 def pnorm_key(logits: Tensor, *, idk: bool, p: int = 5) -> Tensor:
-    """The key of max v / ‖v‖_p, where v is the unmasked real classes' logits minus their mean."""
+    """Compute the log-odds of the p-norm score, max v / ‖v‖_p.
+
+    Here v is the logits of the unmasked real classes, minus their mean.
+
+    Args:
+        logits: Shape (N, C).
+        idk: Whether the last column is idk.
+        p: The order of the norm.
+
+    Returns:
+        Shape (N,). A flat row gives −inf.
+    """
     real = logits[:, :-1] if idk else logits
     masked = real == -torch.inf
     top, prediction = real.max(1, keepdim=True)

@@ -7,6 +7,16 @@ from torch import Tensor
 
 
 class Vote(NamedTuple):
+    """The result of a vote over the views of N inputs. Each field has the shape (N,).
+
+    Attributes:
+        label: The class that most views predict. The earliest view breaks a tie.
+        votes: How many views predict it.
+        min_confidence: The least confidence among those views.
+        min_gap: The least gap between the two largest probabilities among those views.
+        gap_at_min_confidence: The gap of the view with the least confidence.
+    """
+
     label: Tensor
     votes: Tensor
     min_confidence: Tensor
@@ -15,7 +25,16 @@ class Vote(NamedTuple):
 
 
 def vote(view_logits: Tensor, *, idk: bool, temperature: float = 1.0) -> Vote:
-    """The majority label of (views, n, columns) logits, and the least scores over the views that gave it."""
+    """Find each input's majority label, and the least scores among the views that predict it.
+
+    Args:
+        view_logits: Shape (views, N, C).
+        idk: Whether the last column is idk.
+        temperature: The positive number that divides the logits.
+
+    Returns:
+        A `Vote`.
+    """
     real = view_logits[..., :-1] if idk else view_logits
     q = (real.double() / temperature).softmax(-1)
     confidence, second = q.topk(2).values.unbind(-1)

@@ -29,7 +29,7 @@ _RUNNABLE = import_module(f"{__name__}._baseline").instruction_sets()
 INSTRUCTION_SETS: tuple[str, ...] = tuple(name for name in _RUNNABLE if find_spec(f"{__name__}._{name}"))
 BLOCK = 2048  # The columns that the scan takes at a time.
 
-# At batch 128 the host is the whole cost, and copying a dtype and a device is cheaper than naming them.
+# Templates for `new_empty`, which is faster than passing a dtype and a device. Small batches notice that.
 _FLOAT = torch.empty((), dtype=torch.float32, device="cpu")
 _WORD = torch.empty((), dtype=torch.int32, device="cpu")
 
@@ -83,9 +83,9 @@ class CpuKernels:
     def loss_with_gradient(
         self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None
     ) -> tuple[Tensor, Tensor] | None:
-        """The scan leaves each exponential in the gradient's place, which spares a second one for each logit.
+        """Reuse the scan's exponentials for the gradient, so that each is computed once.
 
-        A half-precision gradient may be rounded only once, after its upstream is known.
+        Only float32 qualifies: a half-precision gradient must be rounded after its upstream is known.
         """
         if logits.dtype != torch.float32 or spec.reduction == NONE:
             return None
@@ -122,7 +122,7 @@ class CpuKernels:
         return fields
 
     def curve_points(self, key: Tensor, correct: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each distinct float32 key, highest first, the rows at or above it, and their errors."""
+        """Return each distinct float32 key, highest first, with the counts of rows and errors down to it."""
         # NumPy asks for huge pages, and torch does not.
         packed = np.empty(len(key), np.int64)
         keys = np.empty(len(key), np.float32)

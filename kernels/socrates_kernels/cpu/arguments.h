@@ -1,4 +1,4 @@
-// Reading Python's arguments into the structs of interface.h. A wrong count, type or rule is an error.
+// Converts Python arguments to the structs of interface.h. A wrong count, type or rule is an error.
 #pragma once
 #include <Python.h>
 
@@ -6,7 +6,7 @@
 
 #include "row_loss.h"
 
-struct PythonError {};  // The exception has been set.
+struct PythonError {};  // Thrown once a Python exception has been set.
 
 [[noreturn]] inline void fail(PyObject* kind, const char* format, const char* name) {
   PyErr_Format(kind, format, name);
@@ -22,10 +22,16 @@ inline struct {
     PyObject* torch = PyImport_ImportModule("torch");
     if (!torch) return false;
     auto of_torch = [&](const char* name) { return PyObject_GetAttrString(torch, name); };
-    dtypes[FLOAT32] = of_torch("float32"), dtypes[FLOAT16] = of_torch("float16"), dtypes[BFLOAT16] = of_torch("bfloat16");
+    dtypes[FLOAT32] = of_torch("float32");
+    dtypes[FLOAT16] = of_torch("float16");
+    dtypes[BFLOAT16] = of_torch("bfloat16");
     Py_DECREF(torch);
     auto intern = PyUnicode_InternFromString;
-    data_ptr = intern("data_ptr"), numel = intern("numel"), shape = intern("shape"), stride = intern("stride"), dtype = intern("dtype");
+    data_ptr = intern("data_ptr");
+    numel = intern("numel");
+    shape = intern("shape");
+    stride = intern("stride");
+    dtype = intern("dtype");
     return !PyErr_Occurred();
   }
 } names;
@@ -57,7 +63,7 @@ void convert(PyObject* item, const char* name, Counted<T>& to) {
   if (to.size) convert(item, name, to.data);
 }
 
-// Takes a new reference to a shape or to strides, and returns their number.
+// Copy a tuple of sizes or strides to `to`, release the tuple, and return its length.
 inline int read_dimensions(PyObject* tuple, const char* name, int64_t* to) {
   if (!tuple) throw PythonError{};
   const int count = PyTuple_Check(tuple) ? int(PyTuple_Size(tuple)) : 0;
@@ -81,7 +87,10 @@ inline void convert(PyObject* item, const char* name, View& to) {
 
 inline void convert(PyObject* item, const char*, const Rule*& to) {
   for (const Rule& rule : RULES)
-    if (PyUnicode_Check(item) && !PyUnicode_CompareWithASCIIString(item, rule.name)) return void(to = &rule);
+    if (PyUnicode_Check(item) && !PyUnicode_CompareWithASCIIString(item, rule.name)) {
+      to = &rule;
+      return;
+    }
   PyErr_Format(PyExc_ValueError, "the C++ kernels have no rule %R", item);
   throw PythonError{};
 }
@@ -91,7 +100,8 @@ void convert(PyObject* item, const char* name, Struct& to) {
   Py_ssize_t place = 0;
   auto count = [&](const char*, auto&) { place++; };
   to.fields(count);
-  if (!PyTuple_Check(item) || PyTuple_Size(item) != place) fail(PyExc_TypeError, "%s has the wrong number of fields", name);
+  if (!PyTuple_Check(item) || PyTuple_Size(item) != place)
+    fail(PyExc_TypeError, "%s has the wrong number of fields", name);
   place = 0;
   auto read_field = [&](const char* field, auto& value) {
     convert(PyTuple_GetItem(item, place++), field, value);
@@ -100,7 +110,7 @@ void convert(PyObject* item, const char* name, Struct& to) {
   to.fields(read_field);
 }
 
-// A call's arguments, taken in order. Each is named for its errors.
+// The arguments of a call, converted in order. `name` appears in error messages.
 class Arguments {
   PyObject* const* next;
   PyObject* const* end;

@@ -5,9 +5,9 @@
 #include "score_rules.h"
 
 // Python threads may share a meter, and the kernels run without the interpreter lock.
-inline std::mutex committing;
+inline std::mutex tally_lock;
 
-// One thread's part of a tally. Nothing reaches the tally until every row has proved sound.
+// One thread's private bins. `commit` adds them to the tally, once every row is known to be valid.
 class alignas(64) Bins {
   typedef double Cell __attribute__((vector_size(16)));  // rows, and their confidence
   static constexpr int PADDING = 4;                      // keeps two threads' bins off one cache line
@@ -16,13 +16,13 @@ class alignas(64) Bins {
   bool idk;
   int copies;
   LaneSums totals[3];
-  std::vector<Cell> cells;  // by (convention, correct, bin, copy), then those that take the rows that do not count
-  // A private copy of the ranking bins pays only for many rows. Fewer wait in a list.
+  std::vector<Cell> cells;  // by (convention, correct, bin, copy), then spare cells for the rows that do not count
+  // A private copy of the ranking bins pays only for many rows. With fewer, their bin numbers are listed.
   std::vector<int64_t> ranking;
   std::vector<int32_t> ranking_slots;
 
-  int nowhere() const { return int(4 * tally.bins); }
-  int no_ranking() const { return int(6 * tally.resolution); }
+  int spare_cell() const { return int(4 * tally.bins); }
+  int spare_slot() const { return int(6 * tally.resolution); }
 
   // Most rows share the last bin. With several copies of it, one addition need not wait for the one before.
   INLINE Ints cell_of(int convention, Floats confidence, Ints correct, Ints counted) const {
@@ -31,7 +31,7 @@ class alignas(64) Bins {
     Floats limit = __builtin_convertvector(edge, Floats) / float(bins) * float(1 + tally.slack);
     Ints bin = confidence > limit ? edge : edge - 1;
     bin = bin < 0 ? Ints{} : bin < bins ? bin : splat_int(bins - 1);
-    bin = counted ? 2 * convention * bins + bin + (correct & bins) : splat_int(nowhere());
+    bin = counted ? 2 * convention * bins + bin + (correct & bins) : splat_int(spare_cell());
     return copies == 1 ? bin : 4 * bin + (LANE_NUMBERS & 3);
   }
 
@@ -51,11 +51,14 @@ class alignas(64) Bins {
 #pragma GCC unroll 1
     for (int lane = 0; lane < LANES; lane++)
       places[lane] = std::min(int((keys[lane] - KEY_LOW) * bins_per_unit), resolution - 1);
-    return counted ? 2 * score * resolution + (correct & resolution) + read<Ints>(places) : splat_int(no_ranking());
+    return counted ? 2 * score * resolution + (correct & resolution) + read<Ints>(places) : splat_int(spare_slot());
   }
 
   INLINE void add_ranks(const int32_t* slots, int rows) {
-    if (ranking.empty()) return void(ranking_slots.insert(ranking_slots.end(), slots, slots + rows));
+    if (ranking.empty()) {
+      ranking_slots.insert(ranking_slots.end(), slots, slots + rows);
+      return;
+    }
     int64_t* own = ranking.data();
 #pragma GCC unroll 8
     for (int row = 0; row < rows; row++) own[slots[row]]++;
@@ -63,13 +66,16 @@ class alignas(64) Bins {
 
  public:
   Bins(const Tally& t, bool has_idk, int64_t rows)
-      : tally(t), idk(has_idk), copies(t.bins <= 32 ? 4 : 1), cells(t.words ? (nowhere() + 1) * copies + PADDING : 0),
-        ranking(t.resolution && rows > 4 * t.resolution ? no_ranking() + 1 : 0) {}
+      : tally(t),
+        idk(has_idk),
+        copies(t.bins <= 32 ? 4 : 1),
+        cells(t.words ? (spare_cell() + 1) * copies + PADDING : 0),
+        ranking(t.resolution && rows > 4 * t.resolution ? spare_slot() + 1 : 0) {}
 
-  static std::vector<Bins> for_each(int shares, const Tally& tally, bool has_idk, int64_t rows) {
+  static std::vector<Bins> for_each(int slices, const Tally& tally, bool has_idk, int64_t rows) {
     std::vector<Bins> all;
-    all.reserve(shares);
-    for (int share = 0; share < shares; share++) all.emplace_back(tally, has_idk, rows / shares);
+    all.reserve(slices);
+    for (int slice = 0; slice < slices; slice++) all.emplace_back(tally, has_idk, rows / slices);
     return all;
   }
 
@@ -85,20 +91,24 @@ class alignas(64) Bins {
 
     if (tally.bins) {
       for_each_scan([&](const Scores& x, const Scan&, Ints counts, int row) {
-        write(slots + row, cell_of(0, x.confidence, x.correct, counts)), write(confidence + row, x.confidence);
+        write(slots + row, cell_of(0, x.confidence, x.correct, counts));
+        write(confidence + row, x.confidence);
       });
       add_cells(slots, confidence, rows);
     }
     if (tally.full || tally.resolution)
       for (int group = 0; group < groups; group++) each[group].add_logarithm();
-    if (tally.full)
+    if (tally.full) {
       for_each_scan([&](const Scores& x, const Scan& s, Ints counts, int) {
-        totals[0].add(counts ? x.nll(s) : ZERO), totals[1].add(counts ? x.brier(s) : ZERO);
+        totals[0].add(counts ? x.nll(s) : ZERO);
+        totals[1].add(counts ? x.brier(s) : ZERO);
       });
+    }
     if (tally.full && idk) {
       for_each_scan([&](const Scores& x, const Scan& s, Ints counts, int row) {
         auto [p_peak, p_u] = x.with_idk(s);
-        write(slots + row, cell_of(1, p_peak, x.correct & (s.top >= s.idk_logit), counts)), write(confidence + row, p_peak);
+        write(slots + row, cell_of(1, p_peak, x.correct & (s.top >= s.idk_logit), counts));
+        write(confidence + row, p_peak);
         totals[2].add(counts ? p_u : ZERO);
       });
       add_cells(slots, confidence, rows);
@@ -118,7 +128,7 @@ class alignas(64) Bins {
   }
 
   void commit() const {
-    std::lock_guard guard(committing);
+    std::lock_guard guard(tally_lock);
     for (int i = 0; i < 3; i++) tally.totals()[i] += totals[i].total();
     const Cell* cell = cells.data();
     for (int part = 0; part < 4; part++) {
@@ -130,7 +140,7 @@ class alignas(64) Bins {
       }
     }
     int64_t* shared = tally.ranking();
-    const int slots = no_ranking();
+    const int slots = spare_slot();
     for (int slot = 0; !ranking.empty() && slot < slots; slot++) shared[slot] += ranking[slot];
     for (int32_t slot : ranking_slots)
       if (slot < slots) shared[slot]++;

@@ -44,22 +44,22 @@ INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE void store(float* to, Floats x) { write(to, x); }
 
 INLINE Floats load(const BFloat16* from) { return Floats(widen(from) << 16); }
-// A NaN must have its low bits clear, or rounding may carry it away. Those that arithmetic makes have.
+// Rounding can turn a NaN whose low bits are set into a number. `plain_nans` clears those bits.
 INLINE Bits round_upper_half(Floats x) { return Bits(x) + 0x7fff + (Bits(x) >> 16 & 1); }
 INLINE Floats plain_nans(Floats x) { return x == x ? x : splat(NOT_A_NUMBER); }
 INLINE void store(BFloat16* to, Floats x) { narrow(to, round_upper_half(x) >> 16); }
 
 #ifdef __F16C__
-INLINE Floats load(const Float16* from) {
-  return X86(cvtph_ps)(read<decltype(X86(cvtps_ph)(ZERO, 0))>(from));
-}
+INLINE Floats load(const Float16* from) { return X86(cvtph_ps)(read<decltype(X86(cvtps_ph)(ZERO, 0))>(from)); }
 INLINE void store(Float16* to, Floats x) { write(to, X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT)); }
 #else
 constexpr uint32_t REBIAS = (127 - 15) << 23;
 
 INLINE Floats load(const Float16* from) {
-  Bits half = widen(from), size = half & 0x7fff;
-  Bits subnormal = Bits(__builtin_convertvector(Ints(size), Floats) * 0x1p-24f), normal = (size << 13) + REBIAS;
+  Bits half = widen(from);
+  Bits size = half & 0x7fff;
+  Bits subnormal = Bits(__builtin_convertvector(Ints(size), Floats) * 0x1p-24f);
+  Bits normal = (size << 13) + REBIAS;
   Bits bits = size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal + REBIAS;
   return Floats(bits | (half & 0x8000) << 16);
 }
@@ -79,10 +79,13 @@ template <class T>
 INLINE void unpack(Floats words, Floats* columns) {
   if constexpr (std::is_same_v<T, Float16>) {
     Float16 halves[2][LANES];
-    narrow(halves[0], Bits(words) & 0xffff), narrow(halves[1], Bits(words) >> 16);
-    columns[0] = load(halves[0]), columns[1] = load(halves[1]);
+    narrow(halves[0], Bits(words) & 0xffff);
+    narrow(halves[1], Bits(words) >> 16);
+    columns[0] = load(halves[0]);
+    columns[1] = load(halves[1]);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    columns[0] = Floats(Bits(words) << 16), columns[1] = Floats(Bits(words) & 0xffff0000);
+    columns[0] = Floats(Bits(words) << 16);
+    columns[1] = Floats(Bits(words) & 0xffff0000);
   } else {
     columns[0] = words;
   }
@@ -92,7 +95,8 @@ template <class T>
 INLINE Floats pack(const Floats* columns) {
   if constexpr (std::is_same_v<T, Float16>) {
     Float16 halves[2][LANES];
-    store(halves[0], columns[0]), store(halves[1], columns[1]);
+    store(halves[0], columns[0]);
+    store(halves[1], columns[1]);
     return Floats(widen(halves[0]) | widen(halves[1]) << 16);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     return Floats(round_upper_half(columns[0]) >> 16 | (round_upper_half(columns[1]) & 0xffff0000));
@@ -101,7 +105,7 @@ INLINE Floats pack(const Floats* columns) {
   }
 }
 
-// 2 * LANES elements, for work that does not mind their order. Bfloat16 comes as the even and the odd ones,
+// 2 * LANES elements, for work in which their order does not matter. Bfloat16 comes as the even and the odd ones,
 // which takes no shuffle.
 struct Pair {
   Floats first, second;
@@ -118,8 +122,12 @@ INLINE Pair load_pair(const T* from) {
 template <class T>
 INLINE void store_pair(T* to, Pair x) {
   const Floats both[2] = {x.first, x.second};
-  if constexpr (std::is_same_v<T, BFloat16>) write(to, pack<T>(both));
-  else store(to, x.first), store(to + LANES, x.second);
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    write(to, pack<T>(both));
+  } else {
+    store(to, x.first);
+    store(to + LANES, x.second);
+  }
 }
 
 // Runs of four words, `step` elements apart in memory. Loads and stores place them with no shuffle.
@@ -148,7 +156,7 @@ INLINE Four four_of(Floats x, [[maybe_unused]] int run) {
 #endif
 }
 
-// The first `count` lanes only, for where a whole vector would leave the tensor.
+// Load or store only the first `count` lanes, where a whole vector would run past the end of the tensor.
 template <class T>
 INLINE Floats load_some(const T* from, int64_t count) {
   if (count >= LANES) return load(from);

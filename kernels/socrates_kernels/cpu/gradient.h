@@ -1,4 +1,4 @@
-// Writing the gradient: in the backward pass from what was saved, or at once from what the scan kept.
+// Writes the gradient: in the backward pass from `saved`, or in the forward pass from the scan's exponentials.
 #pragma once
 #include "row_loss.h"
 #include "sweep.h"
@@ -10,11 +10,20 @@ template <class Visit>
 INLINE int for_each_plane(const LossSpec& spec, Visit visit) {
   using G = RowGradient;
   int plane = 0;
-  visit(plane++, &G::peak), visit(plane++, &G::scale), visit(plane++, &G::at_label), visit(plane++, &G::at_idk);
+  visit(plane++, &G::peak);
+  visit(plane++, &G::scale);
+  visit(plane++, &G::at_label);
+  visit(plane++, &G::at_idk);
   visit(plane++, &G::label);
-  if (spec.rule->needs_rival) visit(plane++, &G::at_rival), visit(plane++, &G::rival);
+  if (spec.rule->needs_rival) {
+    visit(plane++, &G::at_rival);
+    visit(plane++, &G::rival);
+  }
   if (spec.soft()) visit(plane++, &G::floor);
-  if (spec.mixed) visit(plane++, &G::at_other), visit(plane++, &G::other);
+  if (spec.mixed) {
+    visit(plane++, &G::at_other);
+    visit(plane++, &G::other);
+  }
   return plane;
 }
 
@@ -24,24 +33,25 @@ inline int count_planes(const LossSpec& spec) {
 
 inline void save_tile(float* saved, int64_t rows, int count, const RowGradient* g, const LossSpec& spec) {
   for_each_plane(spec, [&](int plane, auto field) INLINED {
-    for_each_group(count, [&](int group, int some) INLINED {
-      store_some(saved + plane * rows + group * LANES, Floats(g[group].*field), some);
+    for_each_group(count, [&](int group, int size) INLINED {
+      store_some(saved + plane * rows + group * LANES, Floats(g[group].*field), size);
     });
   });
 }
 
-inline void restore_tile(const float* saved, int64_t rows, int count, const Floats* factors, const LossSpec& spec, RowGradient* g) {
+inline void restore_tile(const float* saved, int64_t rows, int count, const Floats* factors, const LossSpec& spec,
+                         RowGradient* g) {
   for (int group = 0; group * LANES < count; group++) g[group].floor = ZERO;
   for_each_plane(spec, [&](int plane, auto field) INLINED {
-    for_each_group(count, [&](int group, int some) INLINED {
-      const Floats values = load_some(saved + plane * rows + group * LANES, some);
+    for_each_group(count, [&](int group, int size) INLINED {
+      const Floats values = load_some(saved + plane * rows + group * LANES, size);
       if constexpr (std::is_same_v<decltype(field), Ints RowGradient::*>) g[group].*field = Ints(values);
       else g[group].*field = field == &RowGradient::peak ? values : plain_nans(factors[group] * values);
     });
   });
 }
 
-// Call put(columns, values) with the fields of each special column. Where two coincide, the later is the right one.
+// Call put(columns, values) for the rival, the other peak and the label. If two coincide, the later wins.
 template <class Put>
 INLINE void for_each_special(const LossSpec& spec, Put put) {
   using G = RowGradient;
@@ -51,7 +61,8 @@ INLINE void for_each_special(const LossSpec& spec, Put put) {
 }
 
 template <class T>
-INLINE void put_specials(T* rows, int64_t row_stride, int count, int64_t columns, const RowGradient& g, const LossSpec& spec) {
+INLINE void put_specials(T* rows, int64_t row_stride, int count, int64_t columns, const RowGradient& g,
+                         const LossSpec& spec) {
   T rounded[LANES];
   for_each_special(spec, [&](auto wanted, auto values) INLINED {
     const int32_t* column = lanes_of(g.*wanted);
@@ -63,9 +74,11 @@ INLINE void put_specials(T* rows, int64_t row_stride, int count, int64_t columns
   for (int lane = 0; spec.idk && lane < count; lane++) rows[lane * row_stride + columns - 1] = rounded[lane];
 }
 
-// An ignored row may hold NaN, which must not meet its scale of 0.
-INLINE Floats from_logits(Floats z, Floats peak, Floats scale, Floats floor) { return scale * exp<false>(z - peak) - floor; }
-// Of numbers up to 1 and NaN, only NaN has the highest bit of the exponent.
+// An ignored row may hold NaN, and 0 * NaN is NaN, so this exp maps NaN to 0.
+INLINE Floats from_logits(Floats z, Floats peak, Floats scale, Floats floor) {
+  return scale * exp<false>(z - peak) - floor;
+}
+// `e` is at most 1, or NaN for the top. Only NaN sets the exponent's highest bit, which doubling moves to the sign.
 INLINE Floats from_kept(Floats e, Floats at_top, Floats at_second, Floats floor) {
   return Ints(Bits(e) + Bits(e)) < 0 ? at_top - floor : e * at_second - floor;
 }
@@ -74,7 +87,11 @@ template <bool KEPT, class Width>
 NOT_INLINE void sweep_lanes(const Tile& tile, int groups, Width classes, bool idk, const RowGradient* gradients) {
   for (int group = 0; group < groups; group++) {
     const RowGradient& g = gradients[group];
-    const Floats at_top = g.at_top, at_second = g.at_second, peak = g.peak, scale = g.scale, floor = g.floor;
+    const Floats at_top = g.at_top;
+    const Floats at_second = g.at_second;
+    const Floats peak = g.peak;
+    const Floats scale = g.scale;
+    const Floats floor = g.floor;
     Floats* z = tile[group];
     for_each_column(classes, [&](int j) INLINED {
       z[j] = KEPT ? from_kept(z[j], at_top, at_second, floor) : from_logits(z[j], peak, scale, floor);
@@ -83,9 +100,10 @@ NOT_INLINE void sweep_lanes(const Tile& tile, int groups, Width classes, bool id
   }
 }
 
-// Turn a tile of logits, or of what their scan kept, into their gradient, and store it.
+// Turn a tile of logits, or of their stored exponentials, into their gradient, and store it.
 template <bool KEPT, class T>
-void write_tile(const Tile& tile, const Matrix<T>& out, int64_t first, int count, const RowGradient* g, const LossSpec& spec) {
+void write_tile(const Tile& tile, const Matrix<T>& out, int64_t first, int count, const RowGradient* g,
+                const LossSpec& spec) {
   const int groups = count_groups(count);
   with_width(out.columns - spec.idk, [&](auto classes) { sweep_lanes<KEPT>(tile, groups, classes, spec.idk, g); });
   for_each_special(spec, [&](auto column, auto values) INLINED {
@@ -94,25 +112,25 @@ void write_tile(const Tile& tile, const Matrix<T>& out, int64_t first, int count
   tile.store_rows(out, first, count);
 }
 
-// Finish a tile's gradient from what its scan kept.
-inline void write_kept(const Tile& tile, const Matrix<float>& out, int64_t first, int count, const RowGradient* gradients,
-                       const LossSpec& spec) {
+// Finish a tile's gradient from the exponentials that its scan stored.
+inline void write_kept(const Tile& tile, const Matrix<float>& out, int64_t first, int count,
+                       const RowGradient* gradients, const LossSpec& spec) {
   if (by_lane(out)) return write_tile<true>(tile, out, first, count, gradients, spec);
-  const int64_t columns = out.columns, classes = columns - spec.idk;
-  for_each_group(count, [&](int group, int some) {
+  const int64_t columns = out.columns;
+  const int64_t classes = columns - spec.idk;
+  for_each_group(count, [&](int group, int size) {
     const RowGradient& g = gradients[group];
     float* rows = out.row(first + group * LANES);
-    for (int lane = 0; lane < some; lane++) {
-      auto finish = [top = splat(g.at_top[lane]), second = splat(g.at_second[lane]), floor = splat(g.floor[lane])](Floats e) {
-        return from_kept(e, top, second, floor);
-      };
+    for (int lane = 0; lane < size; lane++) {
+      auto finish = [top = splat(g.at_top[lane]), second = splat(g.at_second[lane]),
+                     floor = splat(g.floor[lane])](Floats e) { return from_kept(e, top, second, floor); };
       float* row = rows + lane * columns;
       const Floats last = load(row + classes - LANES);
 #pragma GCC unroll 4
       for (int64_t j = 0; j + LANES <= classes; j += LANES) store(row + j, finish(load(row + j)));
       store(row + classes - LANES, finish(last));
     }
-    put_specials(rows, columns, some, columns, g, spec);
+    put_specials(rows, columns, size, columns, g, spec);
   });
 }
 
@@ -123,10 +141,13 @@ INLINE void write_rows(RowReader<T>& reader, const T* from, int64_t row_stride, 
   const int64_t columns = out.columns;
   for (int lane = 0; lane < count; lane++) {
     T* row = to + lane * out.row_stride;
-    const Floats peak = splat(g.peak[lane]), scale = splat(g.scale[lane]), floor = splat(g.floor[lane]);
+    const Floats peak = splat(g.peak[lane]);
+    const Floats scale = splat(g.scale[lane]);
+    const Floats floor = splat(g.floor[lane]);
     if (scale[0] == 0 && floor[0] == 0) std::fill_n(row, columns, T{});
-    else sweep_row(reader, reader.contiguous(from + lane * row_stride), columns, row, row + columns,
-                   [&](Floats z) { return from_logits(z, peak, scale, floor); });
+    else
+      sweep_row(reader, reader.contiguous(from + lane * row_stride), columns, row, row + columns,
+                [&](Floats z) { return from_logits(z, peak, scale, floor); });
   }
   put_specials(to, out.row_stride, count, columns, g, spec);
 }
@@ -140,15 +161,16 @@ struct Upstream {
 template <class T>
 void loss_backward(const Matrix<const T>& logits, const float* saved, Upstream upstream, const LossSpec& spec,
                    const Matrix<T>& out, int threads) {
-  const int64_t rows = logits.rows, columns = logits.columns;
+  const int64_t rows = logits.rows;
+  const int64_t columns = logits.columns;
   const float reduction = saved[count_planes(spec) * rows];
-  // The sweep sums nothing, so turning rows on their side pays only where they are a few vectors long.
-  const bool on_their_side = logits.planar || (columns <= 4 * LANES && out.packed());
+  // The sweep sums nothing, so transposing rows pays only where they are a few vectors long.
+  const bool transposed = logits.planar || (columns <= 4 * LANES && out.packed());
   if (out.data != logits.data) prefer_huge_pages(out.data, rows * columns * sizeof(T));
 
-  for_each_share(rows, count_shares(rows, columns, threads), threads, [&](int, int64_t begin, int64_t end) {
+  for_each_slice(rows, count_slices(rows, columns, threads), threads, [&](int, int64_t begin, int64_t end) {
     RowReader<T> reader(logits);
-    Tile tile(columns, on_their_side ? tile_rows(logits) : 0);
+    Tile tile(columns, transposed ? tile_rows(logits) : 0);
     RowGradient gradients[MOST_GROUPS];
     Floats factors[MOST_GROUPS];
     std::fill_n(factors, MOST_GROUPS, splat(*upstream.values * reduction));
@@ -156,13 +178,13 @@ void loss_backward(const Matrix<const T>& logits, const float* saved, Upstream u
       for (int row = 0; upstream.stride && row < count; row++)
         lanes_of(factors[row / LANES])[row % LANES] = upstream.values[(first + row) * upstream.stride] * reduction;
       restore_tile(saved + first, rows, count, factors, spec, gradients);
-      if (on_their_side) {
+      if (transposed) {
         tile.load_rows(logits, reader, first, count);
         return write_tile<false>(tile, out, first, count, gradients, spec);
       }
-      for_each_group(count, [&](int group, int some) {
+      for_each_group(count, [&](int group, int size) {
         const int64_t row = first + group * LANES;
-        write_rows(reader, logits.row(row), logits.row_stride, out, out.row(row), some, gradients[group], spec);
+        write_rows(reader, logits.row(row), logits.row_stride, out, out.row(row), size, gradients[group], spec);
       });
     });
   });

@@ -1,4 +1,5 @@
-// The values of socrates_kernels/interface.py. Each `fields` lists its tuple's, in order.
+// C++ copies of the constants and named tuples of socrates_kernels/interface.py.
+// `fields` visits the members of a struct in the order of its Python tuple.
 #pragma once
 #include <cstdint>
 #include <optional>
@@ -6,21 +7,24 @@
 enum Reduction { MEAN, SUM, NONE };
 enum Dtype { FLOAT32, FLOAT16, BFLOAT16 };
 
-constexpr double KEY_LOW = -12, KEY_HIGH = 40, FLAT = 0x1p-20, SUM_TOLERANCE = 0.01;
+constexpr double KEY_LOW = -12;
+constexpr double KEY_HIGH = 40;
+constexpr double FLAT = 0x1p-20;
+constexpr double SUM_TOLERANCE = 0.01;
 constexpr int64_t LAST_ROW = int64_t(1) << 62;
 
 #define FIELD(name) visit(#name, name)
 
 struct Rule;
 
-// A tensor whose length a kernel must check against.
+// A tensor with its number of elements.
 template <class T>
 struct Counted {
   T* data;
   int64_t size;
 };
 
-// A tensor of logits, or of their shape, as the binding reads it.
+// The address, dtype, shape and strides of the logits, or of a tensor shaped like them.
 struct View {
   void* data;
   Dtype dtype;
@@ -39,8 +43,15 @@ struct LossSpec {
   bool soft() const { return mixed || smoothing > 0; }
   template <class Visit>
   void fields(Visit& visit) {
-    FIELD(rule), FIELD(idk), FIELD(reduction), FIELD(ignore_index);
-    FIELD(gamma), FIELD(momentum), FIELD(reward), FIELD(smoothing), FIELD(mixed);
+    FIELD(rule);
+    FIELD(idk);
+    FIELD(reduction);
+    FIELD(ignore_index);
+    FIELD(gamma);
+    FIELD(momentum);
+    FIELD(reward);
+    FIELD(smoothing);
+    FIELD(mixed);
   }
 };
 
@@ -55,7 +66,13 @@ struct Batch {
 
   template <class Visit>
   void fields(Visit& visit) {
-    FIELD(labels), FIELD(weight), FIELD(targets), FIELD(index), FIELD(span), FIELD(other), FIELD(shares);
+    FIELD(labels);
+    FIELD(weight);
+    FIELD(targets);
+    FIELD(index);
+    FIELD(span);
+    FIELD(other);
+    FIELD(shares);
   }
 };
 
@@ -64,7 +81,11 @@ struct Mixed {
   float* shares;
 
   template <class Visit>
-  void fields(Visit& visit) { FIELD(labels), FIELD(other), FIELD(shares); }
+  void fields(Visit& visit) {
+    FIELD(labels);
+    FIELD(other);
+    FIELD(shares);
+  }
 };
 
 struct Pending {
@@ -72,7 +93,10 @@ struct Pending {
   Counted<double> sums;
 
   template <class Visit>
-  void fields(Visit& visit) { FIELD(moved), FIELD(sums); }
+  void fields(Visit& visit) {
+    FIELD(moved);
+    FIELD(sums);
+  }
 };
 
 struct ScoreSpec {
@@ -82,7 +106,12 @@ struct ScoreSpec {
   int64_t first_row;
 
   template <class Visit>
-  void fields(Visit& visit) { FIELD(idk), FIELD(temperature), FIELD(ignore_index), FIELD(first_row); }
+  void fields(Visit& visit) {
+    FIELD(idk);
+    FIELD(temperature);
+    FIELD(ignore_index);
+    FIELD(first_row);
+  }
 };
 
 struct Tally {
@@ -95,7 +124,13 @@ struct Tally {
   int64_t* counts() const { return words + 5 + 2 * bins; }
   int64_t* ranking() const { return counts() + 4 * bins; }
   template <class Visit>
-  void fields(Visit& visit) { FIELD(words), FIELD(bins), FIELD(resolution), FIELD(full), FIELD(slack); }
+  void fields(Visit& visit) {
+    FIELD(words);
+    FIELD(bins);
+    FIELD(resolution);
+    FIELD(full);
+    FIELD(slack);
+  }
 };
 
 // The per-row outputs of a scan; null where not wanted.
@@ -106,7 +141,14 @@ struct Fields {
 
   template <class Visit>
   void fields(Visit& visit) {
-    FIELD(prediction), FIELD(correct), FIELD(confidence), FIELD(confidence_key), FIELD(gap_key), FIELD(idk_key);
-    FIELD(nll), FIELD(brier), FIELD(pnorm_key);
+    FIELD(prediction);
+    FIELD(correct);
+    FIELD(confidence);
+    FIELD(confidence_key);
+    FIELD(gap_key);
+    FIELD(idk_key);
+    FIELD(nll);
+    FIELD(brier);
+    FIELD(pnorm_key);
   }
 };

@@ -12,37 +12,46 @@ struct Results {
 };
 
 struct LossSums {
-  double loss = 0, weight = 0;
+  double loss = 0;
+  double weight = 0;
   bool out_of_range = false;
 };
 
-// Give each group its labels, and a weight of 1 where a row counts. Returns whether all of those are in range.
-NOT_INLINE inline bool read_labels(const int64_t* labels, int count, int64_t classes, int64_t ignore_index, Scan* scans, RowInputs* inputs) {
+// Set each group's labels, and a weight of 1 for rows that are not ignored. Returns whether their labels are in range.
+NOT_INLINE inline bool read_labels(const int64_t* labels, int count, int64_t classes, int64_t ignore_index, Scan* scans,
+                                   RowInputs* inputs) {
   Ints out_of_range{};
-  for_each_group(count, [&](int group, int some) INLINED {
-    const Labels read = load_labels(labels + group * LANES, some, classes, ignore_index);
+  for_each_group(count, [&](int group, int size) INLINED {
+    const Labels read = load_labels(labels + group * LANES, size, classes, ignore_index);
     out_of_range |= read.out_of_range;
-    scans[group].label = read.label, inputs[group].weight = without(read.label >> 31, splat(1.0f));
+    scans[group].label = read.label;
+    inputs[group].weight = zero_where(read.label >> 31, splat(1.0f));
   });
   return !any(out_of_range);
 }
 
 INLINE void store_lanes(float* to, const Floats* from, int count) {
-  for_each_group(count, [&](int group, int some) INLINED {
-    prefetch_ahead(to, group * LANES), store_some(to + group * LANES, from[group], some);
+  for_each_group(count, [&](int group, int size) INLINED {
+    prefetch_ahead(to, group * LANES);
+    store_some(to + group * LANES, from[group], size);
   });
 }
 
-// Give a group its weights and shares. `label` is -1 where a row does not count.
+// Set a group's class weights and the shares of its soft labels. `label` is -1 where a row does not count.
 INLINE void read_shares(const Batch& batch, const LossSpec& spec, int64_t classes, int64_t first, int count, Ints label,
                         RowInputs& in) {
   in.weight = label >= 0 ? splat(1.0f) : ZERO;
-  if (spec.smoothing > 0) in.share = splat(float(1 - spec.smoothing)), in.epsilon = splat(float(spec.smoothing));
+  if (spec.smoothing > 0) {
+    in.share = splat(float(1 - spec.smoothing));
+    in.epsilon = splat(float(spec.smoothing));
+  }
   if (spec.mixed) {
     in.other = load_labels(batch.other + first, count, classes, -1).label;
     for (int lane = 0; lane < LANES; lane++) {
       const float* shares = batch.shares + 3 * (first + std::min(lane, count - 1));
-      in.share[lane] = shares[0], in.other_share[lane] = shares[1], in.epsilon[lane] = shares[2];
+      in.share[lane] = shares[0];
+      in.other_share[lane] = shares[1];
+      in.epsilon[lane] = shares[2];
     }
   }
   for (int lane = 0; batch.weight && lane < count; lane++) {
@@ -54,16 +63,21 @@ INLINE void read_shares(const Batch& batch, const LossSpec& spec, int64_t classe
   }
 }
 
-// Put first the peak with the larger logit, so that the scan's rival serves both. Returns where that swapped them.
+// Make `label` the mixed label's peak with the larger logit, so that one rival serves both peaks.
+// Returns the lanes in which they were swapped.
 template <class T>
 INLINE Ints order_peaks(const Scanner<T>& scanner, int group, Scan& s, RowInputs& in) {
   Floats z_y, z_other;
-  scanner.gather(group, s.label, z_y), scanner.gather(group, in.other, z_other);
-  const Ints label = s.label, other = label >= 0 ? in.other : label;
+  scanner.gather(group, s.label, z_y);
+  scanner.gather(group, in.other, z_other);
+  const Ints label = s.label;
+  const Ints other = label >= 0 ? in.other : label;
   const Ints swapped = (other >= 0) & ((z_other > z_y) | ((z_other == z_y) & (other < label)));
   const Floats share = in.share;
-  s.label = swapped ? other : label, in.other = swapped ? label : other;
-  in.share = swapped ? in.other_share : share, in.other_share = swapped ? share : in.other_share;
+  s.label = swapped ? other : label;
+  in.other = swapped ? label : other;
+  in.share = swapped ? in.other_share : share;
+  in.other_share = swapped ? share : in.other_share;
   in.other_logit = (swapped | (other < 0)) ? z_y : z_other;
   return swapped;
 }
@@ -72,21 +86,25 @@ INLINE double reduction_factor(const LossSpec& spec, double weight) {
   return spec.reduction != MEAN ? 1 : weight == 0 ? 0 : 1 / weight;
 }
 
-// A gradient that is written at once must know the mean's denominator beforehand.
+// A gradient that the forward pass writes must know the mean's denominator beforehand.
 inline double total_weight(const Batch& batch, const LossSpec& spec, int64_t rows, int64_t classes, int threads) {
-  const int shares = count_shares(rows / 16, 0, threads);
+  const int slices = count_slices(rows / 16, 0, threads);
   const int64_t ignored = spec.ignore_index;
-  std::vector<double> totals(shares);
-  for_each_share(rows, shares, threads, [&](int share, int64_t begin, int64_t end) {
-    if (!batch.weight) return void(totals[share] = double(end - begin - std::count(batch.labels + begin, batch.labels + end, ignored)));
+  std::vector<double> totals(slices);
+  for_each_slice(rows, slices, threads, [&](int slice, int64_t begin, int64_t end) {
+    if (!batch.weight) {
+      totals[slice] = double(end - begin - std::count(batch.labels + begin, batch.labels + end, ignored));
+      return;
+    }
     LaneSums sum;
     for (int64_t first = begin; first < end; first += LANES) {
       const int count = int(std::min<int64_t>(LANES, end - first));
       RowInputs in;
-      read_shares(batch, spec, classes, first, count, load_labels(batch.labels + first, count, classes, spec.ignore_index).label, in);
+      read_shares(batch, spec, classes, first, count,
+                  load_labels(batch.labels + first, count, classes, spec.ignore_index).label, in);
       sum.add(in.weight);
     }
-    totals[share] = sum.total();
+    totals[slice] = sum.total();
   });
   return std::accumulate(totals.begin(), totals.end(), 0.0);
 }
@@ -95,39 +113,43 @@ inline double total_weight(const Batch& batch, const LossSpec& spec, int64_t row
 template <class T>
 LossSums loss_rows(const Matrix<const T>& logits, const Batch& batch, const LossSpec& spec, const Tally& tally,
                    const Results& out, float* moved, int threads) {
-  const int64_t rows = logits.rows, columns = logits.columns, classes = columns - spec.idk;
-  const int shares = count_shares(rows, columns, threads);
+  const int64_t rows = logits.rows;
+  const int64_t columns = logits.columns;
+  const int64_t classes = columns - spec.idk;
+  const int slices = count_slices(rows, columns, threads);
   const Rivals rivals = spec.rule->needs_rival ? Rivals::ALWAYS : tally.words ? Rivals::ON_TIE : Rivals::NEVER;
   const ScanSpec scan_spec{classes, 1.0f, rivals, tally.words != nullptr, spec.soft(), out.gradient != nullptr};
   const auto apply = spec.rule->apply[int(spec.mixed ? Soft::MIXED : spec.soft() ? Soft::SMOOTHED : Soft::HARD)];
   const Matrix<float> gradient(out.gradient, logits);
   const bool needs_total = out.gradient && spec.reduction == MEAN;
-  const float factor = needs_total ? float(reduction_factor(spec, total_weight(batch, spec, rows, classes, threads))) : 1;
-  std::vector<LossSums> sums(shares);
-  std::vector<Bins> bins = Bins::for_each(tally.words ? shares : 0, tally, spec.idk, rows);
+  const float factor =
+      needs_total ? float(reduction_factor(spec, total_weight(batch, spec, rows, classes, threads))) : 1;
+  std::vector<LossSums> sums(slices);
+  std::vector<Bins> bins = Bins::for_each(tally.words ? slices : 0, tally, spec.idk, rows);
   if (out.gradient) prefer_huge_pages(out.gradient, rows * columns * sizeof(float));
   if (out.saved) prefer_huge_pages(out.saved, count_planes(spec) * rows * sizeof(float));
   if (moved) prefer_huge_pages(moved, rows * sizeof(float));
 
-  for_each_share(rows, shares, threads, [&](int share, int64_t begin, int64_t end) {
+  for_each_slice(rows, slices, threads, [&](int slice, int64_t begin, int64_t end) {
     Scanner<T> scanner(logits, scan_spec);
     Scan* scans = scanner.scans;
     RowInputs inputs[MOST_GROUPS];
     RowGradient gradients[MOST_GROUPS];
-    Floats t[MOST_GROUPS] = {}, losses[MOST_GROUPS];
+    Floats t[MOST_GROUPS] = {};
+    Floats losses[MOST_GROUPS];
     Ints swapped[MOST_GROUPS];
     TileWork work{spec, classes, factor, scans, inputs, t, losses, gradients, batch.targets.data};
     LaneSums loss, weight;
-    bool sound = true;
+    bool valid = true;
 
     logits.for_each_tile(begin, end, tile_rows(logits), [&](int64_t first, int count) {
       const int groups = count_groups(count);
-      sound &= read_targets(batch, spec.ignore_index, first, count, lanes_of(*t));
+      valid &= read_targets(batch, spec.ignore_index, first, count, lanes_of(*t));
       scanner.fetch(first, count);
-      sound &= read_labels(batch.labels + first, count, classes, spec.ignore_index, scans, inputs);
+      valid &= read_labels(batch.labels + first, count, classes, spec.ignore_index, scans, inputs);
       for (int group = 0; (batch.weight || spec.soft()) && group < groups; group++) {
-        const int some = std::min(LANES, count - group * LANES);
-        read_shares(batch, spec, classes, first + group * LANES, some, scans[group].label, inputs[group]);
+        const int size = std::min(LANES, count - group * LANES);
+        read_shares(batch, spec, classes, first + group * LANES, size, scans[group].label, inputs[group]);
         if (spec.mixed) swapped[group] = order_peaks(scanner, group, scans[group], inputs[group]);
       }
       scanner.scan(out.gradient ? gradient.row(first) : nullptr);
@@ -135,7 +157,10 @@ LossSums loss_rows(const Matrix<const T>& logits, const Batch& batch, const Loss
       work.next_index = batch.index && batch.span == 1 && whole_tile_follows ? batch.index + first + count : nullptr;
       apply(work, groups);
 
-      for (int group = 0; group < groups; group++) loss.add(losses[group]), weight.add(inputs[group].weight);
+      for (int group = 0; group < groups; group++) {
+        loss.add(losses[group]);
+        weight.add(inputs[group].weight);
+      }
       if (moved) store_lanes(moved + first, t, count);
       if (spec.reduction == NONE) store_lanes(out.loss + first, losses, count);
       if (out.saved) save_tile(out.saved + first, rows, count, gradients, spec);
@@ -145,16 +170,23 @@ LossSums loss_rows(const Matrix<const T>& logits, const Batch& batch, const Loss
       for (int group = 0; group < groups; group++) {
         Scan& s = scans[group];
         counted[group] = (s.label >= 0) & has_softmax(s);
-        // The tally takes the higher peak for true. Where the other has the larger logit, that is an error.
-        if (spec.mixed) s.label_logit = swapped[group] ? inputs[group].other_logit : s.label_logit, s.label |= swapped[group];
+        // The tally's true class is the higher peak. If the other peak has the larger logit, the prediction is wrong.
+        if (spec.mixed) {
+          s.label_logit = swapped[group] ? inputs[group].other_logit : s.label_logit;
+          s.label |= swapped[group];
+        }
       }
-      bins[share].add(scans, counted, groups, 1.0f);
+      bins[slice].add(scans, counted, groups, 1.0f);
     });
-    sums[share] = {loss.total(), weight.total(), !sound};
+    sums[slice] = {loss.total(), weight.total(), !valid};
   });
 
   LossSums total;
-  for (const LossSums& sum : sums) total.loss += sum.loss, total.weight += sum.weight, total.out_of_range |= sum.out_of_range;
+  for (const LossSums& sum : sums) {
+    total.loss += sum.loss;
+    total.weight += sum.weight;
+    total.out_of_range |= sum.out_of_range;
+  }
   if (out.saved) out.saved[count_planes(spec) * rows] = 1;
   if (!total.out_of_range)
     for (const Bins& part : bins) part.commit();
@@ -162,7 +194,8 @@ LossSums loss_rows(const Matrix<const T>& logits, const Batch& batch, const Loss
 }
 
 // Store the moved targets, and return the factor of the reduction.
-inline double commit(LossSums total, const float* moved, int64_t rows, const Batch& batch, const LossSpec& spec, int threads) {
+inline double commit(LossSums total, const float* moved, int64_t rows, const Batch& batch, const LossSpec& spec,
+                     int threads) {
   if (batch.targets.data) store_targets(batch, moved, rows, threads);
   return reduction_factor(spec, total.weight);
 }

@@ -1,4 +1,4 @@
-// Reading the inputs, and hints to the memory system.
+// Strided access to logits and labels, prefetching, and huge pages.
 #pragma once
 #include <algorithm>
 #include <type_traits>
@@ -11,7 +11,7 @@
 #include <sys/mman.h>
 #endif
 
-// The hardware prefetcher stops at each 4 KB page, and rests while a block is worked on in cache.
+// The hardware prefetcher stops at each 4 KB page, and is idle while a block is worked on in cache.
 template <class T>
 INLINE void prefetch_ahead(const T* row, int64_t column, int bytes = 4096) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(row) + column * sizeof(T) + bytes));
@@ -22,7 +22,7 @@ INLINE void prefetch_pair(const T* row, int64_t column) {
   for (int line = 0; line < 2 * LANES; line += 64 / sizeof(T)) prefetch_ahead(row, column + line);
 }
 
-// Rows come in runs of `run`, within which one stride leads from each to the next.
+// A view of 2-D or 3-D logits as rows. They come in runs of `run` rows, which are `row_stride` apart within a run.
 template <class T>
 struct Matrix {
   T* data;
@@ -30,18 +30,28 @@ struct Matrix {
   bool planar;
 
   explicit Matrix(const View& view) : data(static_cast<T*>(view.data)), planar(view.planar()) {
-    const auto &shape = view.shape, &strides = view.strides;
+    const auto& shape = view.shape;
+    const auto& strides = view.strides;
     const bool flat = view.dimensions == 2;
-    columns = shape[1], column_stride = strides[1];
-    run = shape[flat ? 0 : 2], row_stride = strides[flat ? 0 : 2];
-    rows = flat ? run : shape[0] * run, run_stride = flat ? 0 : strides[0];
+    columns = shape[1];
+    column_stride = strides[1];
+    run = shape[flat ? 0 : 2];
+    row_stride = strides[flat ? 0 : 2];
+    rows = flat ? run : shape[0] * run;
+    run_stride = flat ? 0 : strides[0];
   }
 
   // Contiguous memory in the layout of `other`'s gradient.
   template <class Other>
   Matrix(T* memory, const Matrix<Other>& other)
-      : data(memory), rows(other.rows), columns(other.columns), run(other.run), run_stride(run * columns),
-        row_stride(other.planar ? 1 : columns), column_stride(other.planar ? run : 1), planar(other.planar) {}
+      : data(memory),
+        rows(other.rows),
+        columns(other.columns),
+        run(other.run),
+        run_stride(run * columns),
+        row_stride(other.planar ? 1 : columns),
+        column_stride(other.planar ? run : 1),
+        planar(other.planar) {}
 
   INLINE T* row(int64_t number) const {
     return number < run ? data + number * row_stride : data + number / run * run_stride + number % run * row_stride;
@@ -59,16 +69,17 @@ struct Matrix {
   }
 };
 
-// Asks for the rows that follow a tile, a quarter of a group at a time, so that each step of the work can take a part.
-// In one burst the requests outnumber the misses that a core can have open, and it waits.
+// Prefetches the next tile in quarters of a group, spread over the steps of the work on this one.
+// One burst would exceed the cache misses that a core can have in flight, and stall it.
 class Lookahead {
   const char* tile = nullptr;
-  int64_t next = 0, quarter = 0;  // bytes; `next` may lead past the tensor
+  int64_t next = 0;  // in bytes, as is `quarter`; may point past the tensor
+  int64_t quarter = 0;
 
  public:
   Lookahead() = default;
 
-  // Planes, and rows that lie far apart, get nothing.
+  // Planes, and rows that lie far apart, are not prefetched.
   template <class T>
   Lookahead(const Matrix<const T>& m, const T* start, int count) {
     if (m.column_stride != 1 || m.row_stride > 2 * m.columns) return;
@@ -78,7 +89,7 @@ class Lookahead {
     quarter = row_bytes * LANES / 4;
   }
 
-  INLINE void ask(int quarters) {
+  INLINE void prefetch(int quarters) {
 #pragma GCC unroll 1
     for (int64_t line = 0; line < quarters * quarter; line += 64) prefetch_ahead(tile, next + line, 0);
     next += quarters * quarter;
@@ -125,7 +136,7 @@ INLINE float element(const T* at) {
 
 struct Labels {
   Ints label;         // -1 where ignored, out of range or beyond `count`
-  Ints out_of_range;  // of those that are not ignored
+  Ints out_of_range;  // set where a label is out of range and not ignored
 };
 
 template <int HALF, int... LANE>
@@ -141,12 +152,14 @@ INLINE Labels load_labels(const int64_t* from, int count, int64_t classes, std::
     std::fill(std::copy_n(from, count, padded), padded + LANES, 0);
     from = padded;
   }
-  const Floats a = read<Floats>(from), b = read<Floats>(from + LANES / 2);
-  const Ints low = halves<0>(a, b, Lanes{}), high = halves<1>(a, b, Lanes{});
+  const Floats a = read<Floats>(from);
+  const Floats b = read<Floats>(from + LANES / 2);
+  const Ints low = halves<0>(a, b, Lanes{});
+  const Ints high = halves<1>(a, b, Lanes{});
   const Ints outside = ((high | low >> 31) != 0) | (low > int32_t(classes - 1));
   Ints unwanted = LANE_NUMBERS >= count;
   if (ignore_index) unwanted |= ((low ^ int32_t(*ignore_index)) | (high ^ int32_t(*ignore_index >> 32))) == 0;
-  return {Ints(with_all_bits(unwanted | outside, Floats(low))), Ints(without(unwanted, Floats(outside)))};
+  return {Ints(set_bits_where(unwanted | outside, Floats(low))), Ints(zero_where(unwanted, Floats(outside)))};
 }
 
 // Faulting in a fresh output 4 KB at a time costs five times as much as filling it.
@@ -154,7 +167,8 @@ inline void prefer_huge_pages([[maybe_unused]] void* output, [[maybe_unused]] si
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t HUGE_PAGE = 2 << 20;
   uintptr_t start = reinterpret_cast<uintptr_t>(output);
-  uintptr_t first = (start + HUGE_PAGE - 1) & -HUGE_PAGE, last = (start + bytes) & -HUGE_PAGE;
+  uintptr_t first = (start + HUGE_PAGE - 1) & -HUGE_PAGE;
+  uintptr_t last = (start + bytes) & -HUGE_PAGE;
   if (bytes >= 2 * HUGE_PAGE) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }

@@ -24,7 +24,7 @@ auto run(const Arguments& a, Kernel kernel) {
   return kernel();
 }
 
-// `run` kernel(logits, threads), with the logits in their own type. The thread count is the last argument.
+// Run kernel(logits, threads), compiled for the dtype of the logits. The thread count is the last argument.
 template <class Kernel>
 auto run_on(Arguments& a, const View& view, Kernel kernel) {
   const int threads = int(a.take<int64_t>("threads"));
@@ -39,7 +39,7 @@ auto run_on(Arguments& a, const View& view, Kernel kernel) {
 template <class Logits>
 using Element = std::remove_const_t<std::remove_pointer_t<decltype(std::decay_t<Logits>::data)>>;
 
-// What `loss_forward` and `loss_rows` both begin with.
+// The leading arguments of both `loss_forward` and `loss_rows`.
 struct LossCall {
   View logits;
   Batch batch;
@@ -48,7 +48,9 @@ struct LossCall {
   Results results;
 
   explicit LossCall(Arguments& a)
-      : logits(a.take<View>("logits")), batch(a.take<Batch>("batch")), spec(a.take<LossSpec>("spec")),
+      : logits(a.take<View>("logits")),
+        batch(a.take<Batch>("batch")),
+        spec(a.take<LossSpec>("spec")),
         tally(a.take_or_none<Tally>("tally")),
         results{a.take<float*>("loss"), a.take<float*>("saved"), a.take<float*>("gradient")} {
     if (results.gradient && (logits.dtype != FLOAT32 || !(logits.planar() || logits.shape[1] <= BLOCK)))
@@ -71,7 +73,8 @@ PyObject* loss_rows(Arguments& a) {
   const LossSums total = run_on(a, c.logits, [&](auto logits, int threads) {
     return ::loss_rows(logits, c.batch, c.spec, c.tally, c.results, pending.moved.data, threads);
   });
-  pending.sums.data[0] = total.loss, pending.sums.data[1] = total.weight;
+  pending.sums.data[0] = total.loss;
+  pending.sums.data[1] = total.weight;
   return PyBool_FromLong(!total.out_of_range);
 }
 
@@ -81,9 +84,13 @@ PyObject* commit(Arguments& a) {
   const auto spec = a.take<LossSpec>("spec");
   const int threads = int(a.take<int64_t>("threads"));
   LossSums total;
-  for (int64_t i = 0; i < pending.sums.size; i += 2) total.loss += pending.sums.data[i], total.weight += pending.sums.data[i + 1];
+  for (int64_t i = 0; i < pending.sums.size; i += 2) {
+    total.loss += pending.sums.data[i];
+    total.weight += pending.sums.data[i + 1];
+  }
   const double factor = run(a, [&] {
-    return std::isnan(total.weight) ? NAN : ::commit(total, pending.moved.data, pending.moved.size, batch, spec, threads);
+    return std::isnan(total.weight) ? NAN
+                                    : ::commit(total, pending.moved.data, pending.moved.size, batch, spec, threads);
   });
   return Py_BuildValue("(dd)", total.loss * factor, factor);
 }
@@ -190,11 +197,10 @@ PyObject* describe(PyObject*, PyObject*) {
   for (const Rule& rule : RULES) rules += (rules.empty() ? "" : ",") + std::string(rule.name);
 #define NAMES(Struct) #Struct, field_names<Struct>().c_str()
 #define NUMBER(name) #name, double(name)
-  return Py_BuildValue("(s{ssssssssssssss}{sdsdsdsdsdsdsdsdsd})", rules.c_str(), NAMES(LossSpec),
-                       NAMES(Batch), NAMES(Mixed), NAMES(Pending), NAMES(ScoreSpec), NAMES(Tally),
-                       NAMES(Fields), NUMBER(MEAN), NUMBER(SUM), NUMBER(NONE),
-                       NUMBER(KEY_LOW), NUMBER(KEY_HIGH), NUMBER(FLAT), NUMBER(SUM_TOLERANCE),
-                       NUMBER(LAST_ROW), NUMBER(BLOCK));
+  return Py_BuildValue("(s{ssssssssssssss}{sdsdsdsdsdsdsdsdsd})", rules.c_str(), NAMES(LossSpec), NAMES(Batch),
+                       NAMES(Mixed), NAMES(Pending), NAMES(ScoreSpec), NAMES(Tally), NAMES(Fields), NUMBER(MEAN),
+                       NUMBER(SUM), NUMBER(NONE), NUMBER(KEY_LOW), NUMBER(KEY_HIGH), NUMBER(FLAT),
+                       NUMBER(SUM_TOLERANCE), NUMBER(LAST_ROW), NUMBER(BLOCK));
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
@@ -212,18 +218,31 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 
 #define JOIN(a, b) a##b
 #define INIT(name) JOIN(PyInit_, name)
-#define METHOD(name) {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(guarded<entries::name>)), METH_FASTCALL, nullptr}
+#define METHOD(name) \
+  {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(guarded<entries::name>)), METH_FASTCALL, nullptr}
 
 PyMODINIT_FUNC INIT(MODULE)() {
   static PyMethodDef methods[] = {
-      METHOD(loss_forward), METHOD(loss_rows), METHOD(commit), METHOD(loss_backward), METHOD(saved_planes),
-      METHOD(read_mixed), METHOD(softmax_forward), METHOD(softmax_backward), METHOD(score_rows), METHOD(pack), METHOD(unpack),
+      METHOD(loss_forward),
+      METHOD(loss_rows),
+      METHOD(commit),
+      METHOD(loss_backward),
+      METHOD(saved_planes),
+      METHOD(read_mixed),
+      METHOD(softmax_forward),
+      METHOD(softmax_backward),
+      METHOD(score_rows),
+      METHOD(pack),
+      METHOD(unpack),
       {"describe", describe, METH_NOARGS, "The rules, the fields of each tuple, and the constants."},
       {"instruction_sets", instruction_sets, METH_NOARGS, "What this processor can run, best first."},
       {},
   };
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "socrates_kernels.cpu", nullptr, 0, methods, {}, {}, {}, {}};
   if (!names.load()) return nullptr;
-  pthread_atfork(nullptr, nullptr, [] { forked = true, new (&committing) std::mutex; });
+  pthread_atfork(nullptr, nullptr, [] {
+    forked = true;
+    new (&tally_lock) std::mutex;
+  });
   return PyModuleDef_Init(&definition);
 }

@@ -22,7 +22,9 @@ struct Options {
   float gamma, log_reward, hedge;  // hedge is 1 - 1 / reward
 
   explicit Options(const LossSpec& spec)
-      : gamma(float(spec.gamma)), log_reward(spec.reward == 1 ? 0 : float(std::log(spec.reward))), hedge(float(1 - 1 / spec.reward)) {}
+      : gamma(float(spec.gamma)),
+        log_reward(spec.reward == 1 ? 0 : float(std::log(spec.reward))),
+        hedge(float(1 - 1 / spec.reward)) {}
 };
 
 // A zero weight times ln 0 is 0.
@@ -38,12 +40,13 @@ INLINE Floats focal_slope(const Probabilities& p, Floats F, Floats B, float gamm
   return p.not_y > 0.0f ? gamma * F * p.p_y * (B / p.not_y) : ZERO;
 }
 
-enum class Source { NONE, P, Q };  // what t moves towards
+// What t moves towards: nothing, p_y (softmax over all columns) or q_y (over the real classes).
+enum class Source { NONE, P, Q };
 
 struct PlainRule {
   static constexpr Source SOURCE = Source::NONE;
-  static constexpr bool NEEDS_RIVAL = false;  // whether K may be other than 0
-  static constexpr bool DROPS_IDK = false;    // from the softmax
+  static constexpr bool NEEDS_RIVAL = false;  // whether K can be nonzero
+  static constexpr bool DROPS_IDK = false;    // whether the softmax leaves idk out
 };
 
 template <bool AUTHORS>
@@ -56,7 +59,8 @@ struct Socrates : PlainRule {
     auto [t, not_t] = target;
     Floats F = focal_factor(p.not_y, o.gamma);
     Floats B = weighted(t, p.log_p_y) + weighted(p.alpha * not_t, p.log_p_u);
-    Floats A = -F * t + focal_slope(p, F, B, o.gamma), U = -F * not_t * p.alpha;
+    Floats A = -F * t + focal_slope(p, F, B, o.gamma);
+    Floats U = -F * not_t * p.alpha;
     if constexpr (!AUTHORS) return terms_of(p, 0.0f - F * B, A, U, -ZERO);
     Floats D = p.k_is_real ? -weighted(F * not_t, p.log_p_u) : ZERO;
     return terms_of(p, 0.0f - F * B, A, U - D * p.p_u, D * p.p_k);
@@ -77,11 +81,15 @@ struct Gamblers : PlainRule {
   static constexpr const char* NAME = "gamblers";
 
   static INLINE Terms terms(const Probabilities& p, Target, const Options& o) {
-    Floats lead = p.y_over_u + o.log_reward, odds = exp(-abs(lead));
-    Floats larger = 1.0f / (1.0f + odds), smaller = odds * larger;
-    Floats A = -(lead >= 0.0f ? larger : smaller), U = -(lead >= 0.0f ? smaller : larger);
-    // At a reward near 1, p_y + p_u / reward may be near 1 though neither is. So sum what it lacks.
-    Floats rest = p.not_q_y * p.not_u, deficit = rest + o.hedge * p.p_u;
+    Floats lead = p.y_over_u + o.log_reward;
+    Floats odds = exp(-abs(lead));
+    Floats larger = 1.0f / (1.0f + odds);
+    Floats smaller = odds * larger;
+    Floats A = -(lead >= 0.0f ? larger : smaller);
+    Floats U = -(lead >= 0.0f ? smaller : larger);
+    // At a reward near 1, p_y + p_u / reward may be near 1 though neither is. So compute its distance from 1.
+    Floats rest = p.not_q_y * p.not_u;
+    Floats deficit = rest + o.hedge * p.p_u;
     Ints near_one = abs(deficit) < 0.5f;
     Floats loss = (near_one ? ZERO : -max(p.log_p_y, p.log_p_u - o.log_reward)) - log1p(near_one ? -deficit : odds);
     return {loss, A + U, A * deficit, U * rest - A * o.hedge * p.p_u, -(A + U) * p.p_k};

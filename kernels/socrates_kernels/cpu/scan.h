@@ -15,7 +15,7 @@ struct Scan {
   Ints rival;  // the first largest class other than the label
 };
 
-// Whether the label is the first largest class. A tie needs the rival.
+// Whether the label is the first largest class. On a tie this reads `rival`, so the scan must have found it.
 INLINE Ints label_wins(const Scan& s) { return (s.label_logit == s.top) & ((s.top > s.second) | (s.label < s.rival)); }
 
 enum class Rivals { NEVER, ON_TIE, ALWAYS };  // ON_TIE: where the label shares the top
@@ -24,14 +24,17 @@ struct ScanSpec {
   int64_t classes;
   float scale;  // 1 / temperature
   Rivals rivals;
-  bool squares = false, mean_gap = false;
-  bool keep = false;  // each e at a scale of 1, for a gradient with no second exp; NaN marks a top that stands alone
+  bool squares = false;
+  bool mean_gap = false;
+  // Store each e, at a scale of 1, so that the gradient needs no second exp. A unique top is stored as NaN.
+  bool keep = false;
 };
 
 constexpr int BLOCK = 2048;  // columns: they stay in the first-level cache, and keep float32 sums short
 
 struct TopTwo {
-  Floats top = splat(-INF), second = splat(-INF);
+  Floats top = splat(-INF);
+  Floats second = splat(-INF);
 
   INLINE void add(Floats z) {
     second = max(min(z, top), second);
@@ -48,41 +51,49 @@ struct TopTwo {
   }
 };
 
-// Capped at the second logit, the top adds exactly 1. Taking it off again cancels nothing, as the second adds
-// 1 too. So the sum of the others needs no column number, and never underflows.
+// Sums of exp(min(z, second) - second) and its square. The top adds exactly 1, which the caller subtracts again.
+// That loses no digits, because the second logit adds 1 too. So the top's column is not needed, and nothing underflows.
 template <bool SQUARES, bool KEEP>
 struct Sums {
-  Floats plain = ZERO, squares = ZERO;
+  Floats plain = ZERO;
+  Floats squares = ZERO;
 
-  struct Begun {
+  struct Started {
     ReducedExp e;
-    Ints alone;
+    Ints unique_top;
   };
 
-  static INLINE Begun begin(Floats z, Floats second, float scale) {
-    const Ints alone = z > second;
-    return {reduce_exp(KEEP ? without(alone, z - finite(second)) : min(ZERO, z - finite(second)), scale), alone};
+  static INLINE Started begin(Floats z, Floats second, float scale) {
+    const Ints unique_top = z > second;
+    return {reduce_exp(KEEP ? zero_where(unique_top, z - clamp_finite(second)) : min(ZERO, z - clamp_finite(second)),
+                       scale),
+            unique_top};
   }
-  // Returns what ScanSpec::keep keeps.
-  INLINE Floats add(Begun begun) {
-    const Floats e = begun.e.value();
+  // Returns the value to store under ScanSpec::keep.
+  INLINE Floats add(Started started) {
+    const Floats e = started.e.value();
     plain += e;
     if constexpr (SQUARES) squares += e * e;
-    return with_all_bits(begun.alone, e);
+    return set_bits_where(started.unique_top, e);
   }
-  INLINE void operator+=(const Sums& other) { plain += other.plain, squares += other.squares; }
+  INLINE void operator+=(const Sums& other) {
+    plain += other.plain;
+    squares += other.squares;
+  }
 };
 
-// The steps of a scan by lane. Each takes a tile whose groups have their label.
+// The steps of a scan in which each lane holds a row. Each Scan's `label` must be set beforehand.
 template <class Width>
 NOT_INLINE void find_tops(const Tile& tile, int groups, Width classes, bool idk, Scan* scans, Lookahead& ahead) {
   for (int group = 0; group < groups; group++) {
-    ahead.ask(1);
+    ahead.prefetch(1);
     const Floats* z = tile[group];
     Scan& s = scans[group];
     TopTwo two;
     for_each_column(classes, [&](int j) INLINED { two.add(z[j]); });
-    s.top = two.top, s.second = two.second, s.rival = splat_int(-1);
+    s.top = two.top;
+    s.second = two.second;
+    s.rival = splat_int(-1);
     s.idk_logit = idk ? z[classes] : splat(-INF);
     tile.gather(group, s.label, s.label_logit);
   }
@@ -95,7 +106,8 @@ inline void find_rivals(const Tile& tile, int groups, int classes, Rivals rivals
     const Floats* z = tile[group];
     const Ints label = s.label;
     const Floats rival_logit = ((label >= 0) & (s.label_logit == s.top)) ? s.second : s.top;
-    Ints rival = splat_int(-1), column = splat_int(classes);
+    Ints rival = splat_int(-1);
+    Ints column = splat_int(classes);
     for (int j = classes - 1; j >= 0; j--) {
       column -= 1;
       rival = ((z[j] == rival_logit) & (label != column)) ? column : rival;
@@ -107,26 +119,30 @@ inline void find_rivals(const Tile& tile, int groups, int classes, Rivals rivals
 inline void find_mean_gaps(const Tile& tile, int groups, int classes, Scan* scans) {
   const float share = 1.0f / classes;
   for (int group = 0; group < groups; group++) {
-    const Floats *z = tile[group], top = scans[group].top;
-    scans[group].mean_gap = sum_columns<Floats>(classes, [&](Floats& sum, int j) INLINED { sum += (top - z[j]) * share; });
+    const Floats* z = tile[group];
+    const Floats top = scans[group].top;
+    scans[group].mean_gap =
+        sum_columns<Floats>(classes, [&](Floats& sum, int j) INLINED { sum += (top - z[j]) * share; });
   }
 }
 
 template <bool SQUARES, bool KEEP, class Width>
-NOT_INLINE void sum_exponentials(const Tile& tile, int groups, Width classes, float scale, Scan* scans, Lookahead ahead) {
+NOT_INLINE void sum_exponentials(const Tile& tile, int groups, Width classes, float scale, Scan* scans,
+                                 Lookahead ahead) {
   for (int group = 0; group < groups; group++) {
-    ahead.ask(2);
+    ahead.prefetch(2);
     Floats* z = tile[group];
     const Floats second = scans[group].second;
     const auto sums = sum_columns<Sums<SQUARES, KEEP>>(classes, [&](auto& sum, int j) INLINED {
       const Floats kept = sum.add(sum.begin(z[j], second, KEEP ? 1 : scale));
       if constexpr (KEEP) z[j] = kept;
     });
-    scans[group].rest = sums.plain - 1.0f, scans[group].squares = sums.squares - 1.0f;
+    scans[group].rest = sums.plain - 1.0f;
+    scans[group].squares = sums.squares - 1.0f;
   }
 }
 
-// One thread's scan, a tile at a time: `fetch`, then give each group its label, then `scan`.
+// One thread's scan, a tile at a time: `fetch`, then set the `label` of each of `scans`, then `scan`.
 template <class T>
 class Scanner {
   Matrix<const T> logits;
@@ -144,11 +160,12 @@ class Scanner {
       : logits(m), spec(s), reader(m), tile(m.columns, by_lane(m) ? tile_rows(m) : 0) {}
 
   INLINE void fetch(int64_t first, int rows) {
-    start = logits.row(first), count = rows;
+    start = logits.row(first);
+    count = rows;
     if (by_lane(logits)) ahead = tile.load_rows(logits, reader, first, rows, 1);
   }
 
-  // Each row's logit in its own column. For column -1, any value.
+  // Read one logit from each row, at that row's entry of `columns`. Column -1 gives an arbitrary value.
   INLINE void gather(int group, const Ints& columns, Floats& to) const {
     if (by_lane(logits)) return tile.gather(group, columns, to);
     for (int lane = 0; lane < LANES; lane++) {
@@ -157,7 +174,8 @@ class Scanner {
     }
   }
 
-  // What is kept replaces the tile. Rows too wide for a tile, of at most one block, keep it in packed rows at `kept`.
+  // Under ScanSpec::keep the exponentials overwrite the tile. Rows too wide for a tile, which must fit in one block,
+  // write theirs to the contiguous matrix `kept`.
   void scan(float* kept = nullptr) {
     if (spec.squares) spec.keep ? scan_as<true, std::is_same_v<T, float>>(kept) : scan_as<true, false>(kept);
     else spec.keep ? scan_as<false, std::is_same_v<T, float>>(kept) : scan_as<false, false>(kept);
@@ -172,7 +190,8 @@ class Scanner {
       with_width(classes, [&](auto width) { find_tops(tile, groups, width, classes < logits.columns, scans, ahead); });
       if (spec.rivals != Rivals::NEVER) find_rivals(tile, groups, classes, spec.rivals, scans);
       if (spec.mean_gap) find_mean_gaps(tile, groups, classes, scans);
-      return with_width(classes, [&](auto width) { sum_exponentials<SQUARES, KEEP>(tile, groups, width, spec.scale, scans, ahead); });
+      return with_width(
+          classes, [&](auto width) { sum_exponentials<SQUARES, KEEP>(tile, groups, width, spec.scale, scans, ahead); });
     }
     for (int group = 0; group < groups; group++)
       scans[group] = {ZERO, ZERO, ZERO, ZERO, ZERO, ZERO, splat(-INF), scans[group].label, splat_int(-1)};
@@ -210,14 +229,15 @@ class Scanner {
     return 0;
   }
 
-  // A block's part of the mean of z. Measured from `origin`, a common shift costs no digits.
+  // A block's contribution to the mean of z. Subtracting `origin` first keeps the digits of logits with a large offset.
   double part_of_mean(const T* block, int length, Floats origin) const {
     const float share = 1.0f / float(spec.classes);
     Floats sums[4] = {};
     int j = 0;
     for (; j + 4 * LANES <= length; j += 4 * LANES)
       for (int chain = 0; chain < 4; chain++) sums[chain] += (load(block + j + chain * LANES) - origin) * share;
-    for (; j < length; j += LANES) sums[0] += LANE_NUMBERS < length - j ? (reader.load_past(block + j) - origin) * share : ZERO;
+    for (; j < length; j += LANES)
+      sums[0] += LANE_NUMBERS < length - j ? (reader.load_past(block + j) - origin) * share : ZERO;
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])) + double(origin[0]) * length / double(spec.classes);
   }
 
@@ -227,15 +247,22 @@ class Scanner {
     const int label = s.label[lane];
     const float scale = KEEP ? 1 : spec.scale;
     TopTwo all;
-    double plain = 0, squares = 0, mean = 0;
+    double plain = 0;
+    double squares = 0;
+    double mean = 0;
     float rival_logit = -INF;
 
     for (int begin = 0; begin < spec.classes; begin += BLOCK) {
       const T* block = row + begin;
       const int length = int(std::min<int64_t>(BLOCK, spec.classes - begin));
-      TopTwo two, other, before = all;
+      TopTwo two;
+      TopTwo other;
+      TopTwo before = all;
       // Two chains of maxima hide each other's latency.
-      for_each_pair<false>(block, length, [&](Pair z, int64_t) { two.add(z.first), other.add(z.second); });
+      for_each_pair<false>(block, length, [&](Pair z, int64_t) {
+        two.add(z.first);
+        other.add(z.second);
+      });
       two.merge(other);
       two.merge_lanes();
       all.merge(two);
@@ -248,7 +275,7 @@ class Scanner {
         squares = (squares - 1) * shrink * shrink + old_top * old_top;
       }
       Sums<SQUARES, KEEP> sums;
-      // Each exp is begun a step ahead. As one chain it fills the scheduler with waiting instructions: 8% slower.
+      // Start each exp one iteration early. Otherwise waiting instructions fill the scheduler, which costs 8%.
       auto begin_pair = [&](Pair z) INLINED {
         return std::pair{sums.begin(z.first, second, scale), sums.begin(z.second, second, scale)};
       };
@@ -256,7 +283,10 @@ class Scanner {
       for_each_pair<true>(block + 2 * LANES, length - 2 * LANES, [&](Pair z, int64_t j) INLINED {
         const Pair e{sums.add(ahead.first), sums.add(ahead.second)};
         ahead = begin_pair(z);
-        if constexpr (KEEP) prefetch_pair(kept, j), store_pair(kept + j, e);
+        if constexpr (KEEP) {
+          prefetch_pair(kept, j);
+          store_pair(kept + j, e);
+        }
       });
       const Pair e{sums.add(ahead.first), sums.add(ahead.second)};
       if constexpr (KEEP) {
@@ -266,7 +296,7 @@ class Scanner {
       }
       plain += sum_lanes(sums.plain);
       if constexpr (SQUARES) squares += sum_lanes(sums.squares);
-      if (spec.mean_gap) mean += part_of_mean(block, length, finite(all.top));
+      if (spec.mean_gap) mean += part_of_mean(block, length, clamp_finite(all.top));
 
       if (spec.rivals == Rivals::NEVER) continue;
       float label_logit = label < 0 ? NOT_A_NUMBER : reader.load_past(row + label)[0];
@@ -278,8 +308,11 @@ class Scanner {
           s.rival[lane] = begin + find(block, length, challenger, label - begin);
       }
     }
-    s.top[lane] = all.top[0], s.second[lane] = all.second[0], s.mean_gap[lane] = float(all.top[0] - mean);
-    s.rest[lane] = float(plain - 1), s.squares[lane] = float(squares - 1);
+    s.top[lane] = all.top[0];
+    s.second[lane] = all.second[0];
+    s.mean_gap[lane] = float(all.top[0] - mean);
+    s.rest[lane] = float(plain - 1);
+    s.squares[lane] = float(squares - 1);
     if (label >= 0) s.label_logit[lane] = reader.load_past(row + label)[0];
     if (spec.classes < logits.columns) s.idk_logit[lane] = reader.load_past(row + spec.classes)[0];
   }

@@ -4,7 +4,7 @@
 
 INLINE Ints has_softmax(const Scan& s) { return (abs(s.top) < INF) & (s.rest == s.rest) & (s.idk_logit < INF); }
 
-// The metrics' view of a scan. Each value is computed when asked for, so that ECE alone pays for no logarithm.
+// The scores of a scanned group of rows. Each value is computed on request, so that ECE alone needs no logarithm.
 struct Scores {
   float scale;
   Floats margin, e_second, excess, confidence;
@@ -19,7 +19,8 @@ struct Scores {
   INLINE Floats nll(const Scan& s) const { return (s.top - s.label_logit) * scale + log_sum; }
 
   INLINE Floats brier(const Scan& s) const {
-    Floats others = s.squares * e_second * e_second, q_y = exp((s.label_logit - s.top) * scale) * confidence;
+    Floats others = s.squares * e_second * e_second;
+    Floats q_y = exp((s.label_logit - s.top) * scale) * confidence;
     Floats square = confidence * confidence;
     return s.label_logit == s.top ? (excess * excess + others) * square : (1.0f + others) * square + 1.0f - 2.0f * q_y;
   }
@@ -34,18 +35,23 @@ struct Scores {
 };
 
 INLINE Scores scores_of(const Scan& s, float scale) {
-  Floats margin = (s.top - s.second) * scale, e_second = exp(-margin), excess = s.rest * e_second;
+  Floats margin = (s.top - s.second) * scale;
+  Floats e_second = exp(-margin);
+  Floats excess = s.rest * e_second;
   return {scale, margin, e_second, excess, 1.0f / (1.0f + excess), (s.label >= 0) & label_wins(s), ZERO};
 }
 
-// Of max v / |v|_5, where v is the unmasked logits minus their mean. That is (1 + others)^(-1/5).
+// The key of max v / |v|_5, where v is the unmasked logits minus their mean. That is (1 + others)^(-1/5).
 inline Floats pnorm_key(const Floats* z, int classes, Floats top) {
   const Floats one = splat(1.0f);
-  const Floats share = 1.0f / sum_columns<Floats>(classes, [&](Floats& sum, int j) { sum += z[j] > -INF ? one : ZERO; });
-  const Floats v_top = sum_columns<Floats>(classes, [&](Floats& sum, int j) { sum += z[j] > -INF ? (top - z[j]) * share : ZERO; });
+  const Floats share =
+      1.0f / sum_columns<Floats>(classes, [&](Floats& sum, int j) { sum += z[j] > -INF ? one : ZERO; });
+  const Floats v_top =
+      sum_columns<Floats>(classes, [&](Floats& sum, int j) { sum += z[j] > -INF ? (top - z[j]) * share : ZERO; });
   Ints top_seen{};
   const Floats others = sum_columns<Floats>(classes, [&](Floats& sum, int j) {
-    const Floats ratio = abs(1.0f + (z[j] - top) / v_top), square = ratio * ratio;
+    const Floats ratio = abs(1.0f + (z[j] - top) / v_top);
+    const Floats square = ratio * ratio;
     sum += ((z[j] == -INF) | ((z[j] == top) & ~top_seen)) ? ZERO : square * square * ratio;
     top_seen |= z[j] == top;
   });

@@ -7,10 +7,13 @@ INLINE void write_fields(const Fields& out, int64_t first, int count, const Scan
   Scores scores = scores_of(s, scale);
   if (out.idk_key || out.nll) scores.add_logarithm();
   int32_t prediction[LANES], correct[LANES];
-  write(prediction, scores.correct ? s.label : s.rival), write(correct, scores.correct);
+  write(prediction, scores.correct ? s.label : s.rival);
+  write(correct, scores.correct);
   count = std::min(count, LANES);
-  if (out.prediction) for (int lane = 0; lane < count; lane++) out.prediction[first + lane] = prediction[lane];
-  if (out.correct) for (int lane = 0; lane < count; lane++) out.correct[first + lane] = correct[lane];
+  if (out.prediction)
+    for (int lane = 0; lane < count; lane++) out.prediction[first + lane] = prediction[lane];
+  if (out.correct)
+    for (int lane = 0; lane < count; lane++) out.correct[first + lane] = correct[lane];
   if (out.confidence) store_some(out.confidence + first, scores.confidence, count);
   if (out.confidence_key) store_some(out.confidence_key + first, scores.confidence_key(s), count);
   if (out.gap_key) store_some(out.gap_key + first, scores.gap_key(s), count);
@@ -26,24 +29,25 @@ void score_rows(const Matrix<const T>& logits, const int64_t* labels, const Scor
                            out.prediction ? Rivals::ALWAYS : Rivals::ON_TIE, tally.full || out.brier};
   const bool has_fields = out.prediction || out.correct || out.confidence || out.confidence_key || out.gap_key ||
                           out.idk_key || out.nll || out.brier;
-  const int shares = count_shares(logits.rows, logits.columns, threads);
-  std::vector<Bins> bins = Bins::for_each(shares, tally, spec.idk, logits.rows);
-  std::vector<std::pair<int, int64_t>> faults(shares, {-1, 0});
+  const int slices = count_slices(logits.rows, logits.columns, threads);
+  std::vector<Bins> bins = Bins::for_each(slices, tally, spec.idk, logits.rows);
+  std::vector<std::pair<int, int64_t>> faults(slices, {-1, 0});
 
-  for_each_share(logits.rows, shares, threads, [&](int share, int64_t begin, int64_t end) {
+  for_each_slice(logits.rows, slices, threads, [&](int slice, int64_t begin, int64_t end) {
     Scanner<T> scanner(logits, scan_spec);
-    // The p-norm gives a lane a row at any width.
+    // The p-norm always works on transposed rows, so wide rows need a tile of their own.
     Tile wide(logits.columns, out.pnorm_key && !by_lane(logits) ? tile_rows(logits) : 0);
     Ints counted[MOST_GROUPS], bad_label[MOST_GROUPS];
     logits.for_each_tile(begin, end, tile_rows(logits), [&](int64_t first, int count) {
-      if (faults[share].first >= 0) return;
+      if (faults[slice].first >= 0) return;
       const int groups = count_groups(count);
       scanner.fetch(first, count);
-      for_each_group(count, [&](int group, int some) INLINED {
+      for_each_group(count, [&](int group, int size) INLINED {
         Labels read{splat_int(-1), Ints{}};
-        if (labels) read = load_labels(labels + first + group * LANES, some, scan_spec.classes, spec.ignore_index);
-        scanner.scans[group].label = read.label, bad_label[group] = read.out_of_range;
-        counted[group] = labels ? read.label >= 0 : LANE_NUMBERS < some;
+        if (labels) read = load_labels(labels + first + group * LANES, size, scan_spec.classes, spec.ignore_index);
+        scanner.scans[group].label = read.label;
+        bad_label[group] = read.out_of_range;
+        counted[group] = labels ? read.label >= 0 : LANE_NUMBERS < size;
       });
       scanner.scan();
       for (int group = 0; group < groups; group++) {
@@ -51,10 +55,10 @@ void score_rows(const Matrix<const T>& logits, const int64_t* labels, const Scor
         if (!any(faulty)) continue;
         int lane = 0;
         while (!faulty[lane]) lane++;
-        faults[share] = {bad_label[group][lane] ? 1 : 0, first + group * LANES + lane};
+        faults[slice] = {bad_label[group][lane] ? 1 : 0, first + group * LANES + lane};
         return;
       }
-      if (tally.bins || tally.resolution) bins[share].add(scanner.scans, counted, groups, scan_spec.scale);
+      if (tally.bins || tally.resolution) bins[slice].add(scanner.scans, counted, groups, scan_spec.scale);
       for (int group = 0; has_fields && group < groups; group++)
         write_fields(out, first + group * LANES, count - group * LANES, scanner.scans[group], scan_spec.scale);
       if (!out.pnorm_key) return;

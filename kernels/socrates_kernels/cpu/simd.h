@@ -60,13 +60,13 @@ INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 #endif
 INLINE Floats abs(Floats x) { return Floats(Bits(x) & 0x7fffffff); }
 
-// 0, or all bits set, where the mask is. Blends would compete with multiplications for their two units.
+// Clear, or set, all bits of the lanes in the mask. A blend would compete with multiplications for execution ports.
 #if defined(X86) && !defined(__AVX512F__)
-INLINE Floats without(Ints mask, Floats x) { return X86(andnot_ps)(Floats(mask), x); }
-INLINE Floats with_all_bits(Ints mask, Floats x) { return X86(or_ps)(Floats(mask), x); }
+INLINE Floats zero_where(Ints mask, Floats x) { return X86(andnot_ps)(Floats(mask), x); }
+INLINE Floats set_bits_where(Ints mask, Floats x) { return X86(or_ps)(Floats(mask), x); }
 #else
-INLINE Floats without(Ints mask, Floats x) { return Floats(Ints(x) & ~mask); }
-INLINE Floats with_all_bits(Ints mask, Floats x) { return Floats(Ints(x) | mask); }
+INLINE Floats zero_where(Ints mask, Floats x) { return Floats(Ints(x) & ~mask); }
+INLINE Floats set_bits_where(Ints mask, Floats x) { return Floats(Ints(x) | mask); }
 #endif
 
 // Lane i of the result is lane FROM[i] of a followed by b.
@@ -79,7 +79,7 @@ INLINE Floats shuffle(Floats a, Floats b) {
 #endif
 }
 
-// Swap each lane with the one DISTANCE away: a step of a reduction that ends in every lane.
+// Swap each lane with the one DISTANCE away. A reduction built from this leaves its result in every lane.
 template <int DISTANCE, int... LANE>
 INLINE Floats partner(Floats x, std::integer_sequence<int, LANE...>) {
   return shuffle<(LANE ^ DISTANCE)...>(x, x);
@@ -91,7 +91,7 @@ INLINE float sum_lanes(Floats x) {
   else return sum_lanes<DISTANCE / 2>(x + partner<DISTANCE>(x, Lanes{}));
 }
 
-// Float64 sums of the lanes.
+// A running float64 sum of float32 vectors.
 class LaneSums {
   typedef double Doubles __attribute__((vector_size(4 * LANES)));
   Doubles sums{};
@@ -132,15 +132,20 @@ INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, LANE...>)
 // Within each run of four lanes, interleave the low or the high halves of a and b, WIDTH lanes at a time.
 template <int WIDTH, int HIGH, int... LANE>
 INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
-  return shuffle<((LANE & ~3) + 2 * HIGH + (WIDTH == 1 ? LANE >> 1 & 1 : LANE & 1) + (LANE & WIDTH ? LANES : 0))...>(a, b);
+  return shuffle<((LANE & ~3) + 2 * HIGH + (WIDTH == 1 ? LANE >> 1 & 1 : LANE & 1) + (LANE & WIDTH ? LANES : 0))...>(a,
+                                                                                                                     b);
 }
 
-// Transpose each run of four lanes of four vectors. These shuffles are the cheap ones.
+// Transpose each run of four lanes of four vectors. Shuffles within 128 bits are the fastest.
 INLINE void transpose_fours(Floats* four) {
-  const Floats a = interleave<1, 0>(four[0], four[1], Lanes{}), b = interleave<1, 1>(four[0], four[1], Lanes{});
-  const Floats c = interleave<1, 0>(four[2], four[3], Lanes{}), d = interleave<1, 1>(four[2], four[3], Lanes{});
-  four[0] = interleave<2, 0>(a, c, Lanes{}), four[1] = interleave<2, 1>(a, c, Lanes{});
-  four[2] = interleave<2, 0>(b, d, Lanes{}), four[3] = interleave<2, 1>(b, d, Lanes{});
+  const Floats a = interleave<1, 0>(four[0], four[1], Lanes{});
+  const Floats b = interleave<1, 1>(four[0], four[1], Lanes{});
+  const Floats c = interleave<1, 0>(four[2], four[3], Lanes{});
+  const Floats d = interleave<1, 1>(four[2], four[3], Lanes{});
+  four[0] = interleave<2, 0>(a, c, Lanes{});
+  four[1] = interleave<2, 1>(a, c, Lanes{});
+  four[2] = interleave<2, 0>(b, d, Lanes{});
+  four[3] = interleave<2, 1>(b, d, Lanes{});
 }
 
 // Transpose LANES vectors in place, by swapping ever smaller blocks across the diagonal.
@@ -153,7 +158,8 @@ INLINE void transpose(Floats* square) {
 #pragma GCC unroll 16
     for (int i = 0; i < LANES; i++) {
       if (i & RUN) continue;
-      Floats a = square[i], b = square[i + RUN];
+      Floats a = square[i];
+      Floats b = square[i + RUN];
       square[i] = alternate<RUN, 0>(a, b, Lanes{});
       square[i + RUN] = alternate<RUN, 1>(a, b, Lanes{});
     }

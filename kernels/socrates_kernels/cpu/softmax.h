@@ -1,4 +1,4 @@
-// Softmax on its own.
+// The forward and backward passes of a plain softmax.
 #pragma once
 #include "scan.h"
 #include "sweep.h"
@@ -7,12 +7,13 @@
 // Scan the rows, then call finish(reader, row, row number, its largest column, softmax of a vector, limit).
 template <class T, class Finish>
 void for_each_softmax(const Matrix<const T>& logits, float scale, bool locate, T* out, int threads, Finish finish) {
-  const int64_t rows = logits.rows, columns = logits.columns;
+  const int64_t rows = logits.rows;
+  const int64_t columns = logits.columns;
   // Few enough rows at a time that they are still in cache for the sweep.
   const int step = int(std::clamp<int64_t>(65536 / columns, 1, LANES));
   prefer_huge_pages(out, rows * columns * sizeof(T));
 
-  for_each_share(rows, count_shares(rows, columns, threads), threads, [&](int, int64_t begin, int64_t end) {
+  for_each_slice(rows, count_slices(rows, columns, threads), threads, [&](int, int64_t begin, int64_t end) {
     Scanner<T> scanner(logits, {columns, scale, locate ? Rivals::ALWAYS : Rivals::NEVER});
     RowReader<T>& reader = scanner.reader;
     Scan& s = scanner.scans[0];
@@ -24,7 +25,8 @@ void for_each_softmax(const Matrix<const T>& logits, float scale, bool locate, T
       Floats p_top = abs(s.top) < INF ? 1.0f / (1.0f + s.rest * exp((s.second - s.top) * scale)) : splat(NOT_A_NUMBER);
       for (int lane = 0; lane < count; lane++) {
         auto softmax = [top = s.top[lane], p = p_top[lane], scale](Floats z) { return p * exp(z - top, scale); };
-        finish(reader, reader.row(first + lane), first + lane, std::max(s.rival[lane], 0), softmax, out + end * columns);
+        finish(reader, reader.row(first + lane), first + lane, std::max(s.rival[lane], 0), softmax,
+               out + end * columns);
       }
     }
   });

@@ -1,4 +1,4 @@
-// Turning whole groups of rows on their side and back, in strips of 16 bytes: four words of each row.
+// Transposes whole groups of rows into a tile and back, in strips of 16 bytes: four words of each row.
 #pragma once
 #include "matrix.h"
 #include "widths.h"
@@ -18,7 +18,7 @@ NOT_INLINE void load_strips(const T* rows, Width width, Step row_stride, int gro
       transpose_fours(words);
       for (int word = 0; word < 4; word++) unpack<T>(words[word], z + j + word * STRIP<T> / 4);
     });
-    ahead.ask(quarters);
+    ahead.prefetch(quarters);
   }
 }
 
@@ -40,6 +40,7 @@ NOT_INLINE void store_strips(const Floats* z, int64_t group_stride, int groups, 
         std::memcpy(rows + row * step + j, &four, room * sizeof(T));
       }
     });
-    for_each_column<std::max<int>(1, 64 / sizeof(T) / LANES)>(width, [&](int j) INLINED { prefetch_ahead(rows, j * LANES); });
+    for_each_column<std::max<int>(1, 64 / sizeof(T) / LANES)>(width,
+                                                              [&](int j) INLINED { prefetch_ahead(rows, j * LANES); });
   }
 }

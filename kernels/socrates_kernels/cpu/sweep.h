@@ -22,7 +22,8 @@ INLINE void sweep_row(const RowReader<T>& reader, const T* row, int64_t columns,
   if constexpr (ANY_ORDER) {
 #pragma GCC unroll 2
     for (; j + 2 * LANES <= columns; j += 2 * LANES) {
-      prefetch_pair(row, j), prefetch_pair(out, j);
+      prefetch_pair(row, j);
+      prefetch_pair(out, j);
       Pair z = load_pair(row + j);
       store_pair(out + j, {compute(z.first), compute(z.second)});
     }

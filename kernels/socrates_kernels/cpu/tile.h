@@ -1,10 +1,10 @@
-// A few rows turned on their side, so that a lane takes a row and a vector is a column.
+// A few rows, transposed so that each SIMD lane holds a row and each vector a column.
 #pragma once
 #include <memory>
 
 #include "strips.h"
 
-constexpr int NARROW = 128;      // Up to here a lane takes a row that lies along memory; beyond, a vector does.
+constexpr int NARROW = 128;      // Contiguous rows up to this width are transposed; wider ones are not.
 constexpr int MOST_GROUPS = 32;  // A group is LANES rows.
 
 INLINE int count_groups(int rows) { return (rows + LANES - 1) / LANES; }
@@ -35,15 +35,17 @@ class Tile {
   std::unique_ptr<Floats[]> vectors;
 
  public:
-  // A group has room for whole squares and strips, and for a column -1 that takes what is meant for no column.
+  // Each group is padded to whole transposes and strips. A spare column -1 absorbs the accesses of rows with no column.
   Tile(int64_t width, int rows)
-      : columns(width), stride(((width - 1) | (std::max(LANES, 8) - 1)) + 2), vectors(new Floats[count_groups(rows) * stride]) {
+      : columns(width),
+        stride(((width - 1) | (std::max(LANES, 8) - 1)) + 2),
+        vectors(new Floats[count_groups(rows) * stride]) {
     for (int group = 0; group < count_groups(rows); group++) (*this)[group][-1] = ZERO;
   }
 
   INLINE Floats* operator[](int group) const { return &vectors[group * stride + 1]; }
 
-  // Each row's own column. These take lanes from memory, which is cheaper than from a register.
+  // Read or write one entry of each row. Lanes are accessed through memory, which is faster than extracting them.
   INLINE void gather(int group, const Ints& column, Floats& to) const {
     const float* from = reinterpret_cast<const float*>((*this)[group]);
     for (int lane = 0; lane < LANES; lane++) lanes_of(to)[lane] = from[int64_t(lanes_of(column)[lane]) * LANES + lane];
@@ -53,24 +55,28 @@ class Tile {
     for (int lane = 0; lane < LANES; lane++) to[int64_t(lanes_of(column)[lane]) * LANES + lane] = lanes_of(from)[lane];
   }
 
-  // Asks for some quarters of the next tile, and returns the rest for the caller to ask for.
+  // Load `count` rows. Prefetches `quarters` fourths of the next tile, and returns a Lookahead for the remainder.
   template <class T>
   Lookahead load_rows(const Matrix<const T>& m, RowReader<T>& reader, int64_t first, int count, int quarters = 4) {
     const T* start = m.row(first);
-    if (m.planar) return load_planes(start, m.column_stride, count), Lookahead{};
+    if (m.planar) {
+      load_planes(start, m.column_stride, count);
+      return Lookahead{};
+    }
     Lookahead ahead(m, start, count);
     const int64_t step = m.row_stride;
     int whole = m.column_stride == 1 ? count / LANES : 0;
     while (whole && !reader.has(start + (whole * LANES - 1) * step, columns + STRIP<T>)) whole--;
     if (step == columns && columns <= WIDEST_CONSTANT)
-      with_width(columns, [&](auto width) { load_strips(start, width, width, whole, (*this)[0], stride, ahead, quarters); });
+      with_width(columns,
+                 [&](auto width) { load_strips(start, width, width, whole, (*this)[0], stride, ahead, quarters); });
     else load_strips(start, int(columns), step, whole, (*this)[0], stride, ahead, quarters);
     for (int row = whole * LANES; row < count; row += LANES)
       load_group(reader, start + row * step, step, std::min(LANES, count - row), (*this)[row / LANES]);
     return ahead;
   }
 
-  // To planes, or to packed rows.
+  // Store the tile in a matrix that is planar or has contiguous rows.
   template <class T>
   void store_rows(const Matrix<T>& m, int64_t first, int count) const {
     if (m.planar) return store_planes(m, first, count);
@@ -101,7 +107,7 @@ class Tile {
     }
   }
 
-  // No hardware prefetcher follows this many streams. After the last planes come the next tile's first.
+  // No hardware prefetcher follows this many streams. Past the last plane, wrap around to the next tile.
   template <class T>
   INLINE const T* plane_ahead(const T* plane, int64_t j, int64_t step, int count) const {
     constexpr int AHEAD = 2;
@@ -122,7 +128,7 @@ class Tile {
     }
   }
 
-  // Any strides, and fewer rows than lanes.
+  // The general case: any strides, and possibly fewer rows than lanes.
   template <class T>
   void load_group(RowReader<T>& reader, const T* start, int64_t step, int count, Floats* z) {
     for (int lane = 0; lane < LANES; lane++) {

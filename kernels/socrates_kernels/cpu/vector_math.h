@@ -1,8 +1,8 @@
-// exp and log on vectors, to about 2e-7. NaN goes through, and results below 1e-38 are 0.
+// exp and log on vectors, to about 2e-7. NaN gives NaN, and results below 1e-38 are 0.
 #pragma once
 #include "simd.h"
 
-// exp in two halves, which a loop can overlap: the value is power * 2^r, with |r| <= 1/2.
+// exp after its range reduction, so that a loop can overlap the two stages. The value is power * 2^r, with |r| <= 1/2.
 struct ReducedExp {
   Floats power, r;
 
@@ -40,17 +40,22 @@ INLINE Floats one_minus_exp(Floats x) {
 
 // For finite x of at least the smallest normal number.
 INLINE Floats log_of_normal(Floats x) {
-  constexpr float LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
+  constexpr float LN2_HIGH = 0.693359375f;
+  constexpr float LN2_LOW = -2.12194440e-4f;
   constexpr uint32_t SQRT_HALF = 0x3f3504f3;
   Ints exponent = Ints(Bits(x) - SQRT_HALF) >> 23;
-  Floats mantissa = Floats(Bits(x) - (Bits(exponent) << 23)), n = __builtin_convertvector(exponent, Floats);
-  Floats s = (mantissa - 1.0f) / (mantissa + 1.0f), s2 = s * s;
+  Floats mantissa = Floats(Bits(x) - (Bits(exponent) << 23));
+  Floats n = __builtin_convertvector(exponent, Floats);
+  Floats s = (mantissa - 1.0f) / (mantissa + 1.0f);
+  Floats s2 = s * s;
   Floats twice_atanh = 2.0f * s + s * s2 * (2.0f / 3 + s2 * (2.0f / 5 + s2 * (2.0f / 7 + s2 * (2.0f / 9))));
   return n * LN2_HIGH + (n * LN2_LOW + twice_atanh);
 }
 
 // For x >= 0.
-INLINE Floats log(Floats x) { return x < std::numeric_limits<float>::min() ? splat(-INF) : x < INF ? log_of_normal(x) : x; }
+INLINE Floats log(Floats x) {
+  return x < std::numeric_limits<float>::min() ? splat(-INF) : x < INF ? log_of_normal(x) : x;
+}
 
 // For finite x > -1. The second term puts back what rounding 1 + x lost.
 INLINE Floats log1p(Floats x) {
@@ -58,5 +63,5 @@ INLINE Floats log1p(Floats x) {
   return log_of_normal(sum) + (x - (sum - 1.0f)) * (1.0f / sum);
 }
 
-// A maximum that can be subtracted: -inf minus -inf would be NaN, where the term should be 0.
-INLINE Floats finite(Floats maximum) { return max(splat(LOWEST), maximum); }
+// Replace a maximum of -inf with the lowest finite number, because -inf minus -inf would be NaN.
+INLINE Floats clamp_finite(Floats maximum) { return max(splat(LOWEST), maximum); }
