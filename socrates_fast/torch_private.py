@@ -2,39 +2,45 @@
 
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import Function, Variable
+
+
+def _private(path: str, otherwise: Any) -> Any:
+    """The name at this path below `torch._C`, or `otherwise` in a torch that lacks it."""
+    try:
+        return attrgetter(path)(torch._C)
+    except AttributeError:
+        return otherwise
+
 
 # The public `torch.jit.is_tracing` is a Python function around it, and a step at batch 128 is all host time.
-is_tracing: Callable[[], bool] = torch._C._is_tracing
+is_tracing: Callable[[], bool] = _private("_is_tracing", torch.jit.is_tracing)
 
-# Nothing public says whether `retain_graph` was given. Without it, a saved gradient can be scaled in place.
-graph_is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+# Nothing public says whether `retain_graph` was given. Without it, what was saved can be changed in place.
+graph_is_retained: Callable[[], bool] = _private("_autograd._get_current_graph_task_keep_graph", lambda: True)
 
-# Nothing public tells one backward pass from a later one, which must not use overwritten logits.
-current_backward_pass: Callable[[], int] = torch._C._current_graph_task_id
-
-# Nothing public runs a function when the present backward pass ends.
-after_backward_pass: Callable[[Callable[[], None]], None] = Variable._execution_engine.queue_callback
+# Nothing public counts the tensors that share a storage.
+_storage_use_count = _private("_storage_Use_Count", None)
 
 
-def tensors_sharing_memory(tensor: Tensor) -> int:
-    """Nothing public counts them. The storage's own Python object is one more holder while it is alive."""
+def is_only_holder(tensor: Tensor) -> bool:
+    """Whether no other tensor, array, storage object or process can reach this tensor's memory."""
+    # What a lone tensor counts differs between releases of torch, so a fresh one is the measure.
+    own = _holders(tensor)
+    return own is not None and own == _holders(torch.empty(1, device="cpu"))
+
+
+def _holders(tensor: Tensor) -> tuple[int, int] | None:
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) - 1
-
-
-def view_base(tensor: Tensor) -> Tensor:
-    """The tensor that owns a view's memory. Nothing public says whether that is a leaf."""
-    return tensor if tensor._base is None else tensor._base
-
-
-def saved_tensors_are_hooked() -> bool:
-    """Under such hooks, autograd does not notice that a saved tensor has been overwritten."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    # Memory that NumPy or DLPack lent to torch is not resizable.
+    borrowed = not storage.resizable() or (tensor.is_cpu and storage.is_shared())
+    if borrowed or _storage_use_count is None or not hasattr(storage, "_cdata"):
+        return None
+    return _storage_use_count(storage._cdata), sys.getrefcount(storage)
 
 
 def has_own_memory(tensor: Tensor) -> bool:
@@ -45,16 +51,6 @@ def has_own_memory(tensor: Tensor) -> bool:
 def compiler_is_loaded() -> bool:
     """Asking `torch.compiler` would import it, which takes as long as importing torch."""
     return "torch._dynamo" in sys.modules
-
-
-def direct_apply(function: type[Function]) -> Callable[..., Tensor]:
-    """`Function.apply` spends 2 µs in Python on functorch, whose tensors never get as far as a kernel.
-
-    The backward node spends as long on finding `backward` again at every call.
-    """
-    node: Any = function._backward_cls
-    node.apply = function.backward
-    return super(Function, function).apply  # type: ignore[misc]
 
 
 class ModuleWithOwnState(nn.Module):

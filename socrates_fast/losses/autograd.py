@@ -7,34 +7,44 @@ from torch import Tensor
 from torch.autograd import Function
 
 from socrates_fast import torch_private
-from socrates_fast.losses.overwrite import take_over
 from socrates_kernels.interface import fresh_like
 
 
-class _AttachSaved(Function):
+class AttachSaved(Function):
     """Gives a loss that a kernel has already computed its place in the graph."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, computed: tuple) -> Tensor:
-        ctx.save_for_backward(logits)
-        loss, ctx.rest = computed
+        loss, ctx.rest, stand_in = computed
+        # A detached copy shares the memory without keeping the caller's tensor alive.
+        ctx.save_for_backward(logits if stand_in is None else logits.detach(), stand_in)
         return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        (logits,) = ctx.saved_tensors
-        kernels, saved, spec, given_up = ctx.rest
-        if given_up is not None and (memory := take_over(logits, given_up)) is not None:
-            logits = memory
-            gradient = memory
-        else:
-            gradient = fresh_like(logits)
+        logits, stand_in = ctx.saved_tensors
+        kernels, saved, spec = ctx.rest
+        overwrite = (
+            stand_in is not None
+            and logits.is_contiguous()
+            and is_last_pass()
+            and torch_private.is_only_holder(logits)
+        )
+        gradient = logits if overwrite else fresh_like(logits)
         plain = upstream.resolve_neg() if upstream.is_neg() else upstream
         kernels.loss_backward(logits, saved, plain, spec, gradient)
-        return without_second_derivative(gradient, logits, upstream), None
+        return without_second_derivative(gradient, logits, stand_in, upstream), None
 
 
-class _AttachGradient(Function):
+def stand_in_for(logits: Tensor) -> Tensor:
+    """An empty tensor that leads to the logits in the graph, and holds none of their memory.
+
+    With it `AttachSaved` may overwrite the logits, and can still refuse a second derivative.
+    """
+    return logits[:0].clone()
+
+
+class AttachGradient(Function):
     """The same, for a loss whose gradient the forward pass has written too."""
 
     @staticmethod
@@ -62,8 +72,9 @@ class _NoSecondDerivative(Function):
         raise RuntimeError("the fused functions have no second derivative; socrates_fast.reference has")
 
 
-attach_saved = torch_private.direct_apply(_AttachSaved)
-attach_gradient = torch_private.direct_apply(_AttachGradient)
+def is_last_pass() -> bool:
+    """In a backward pass: whether no later one can read what this node saved."""
+    return not (torch_private.graph_is_retained() or torch.is_grad_enabled())
 
 
 def without_second_derivative(gradient: Tensor, *sources: Tensor | None) -> Tensor:
@@ -73,6 +84,6 @@ def without_second_derivative(gradient: Tensor, *sources: Tensor | None) -> Tens
 
 def scaled(gradient: Tensor, factor: Tensor) -> Tensor:
     """A gradient from the forward pass, times `factor`: in place, unless a later pass may need it."""
-    if torch_private.graph_is_retained() or torch.is_grad_enabled():
+    if not is_last_pass():
         return gradient * factor
     return gradient if factor.is_cpu and factor.item() == 1 else gradient.mul_(factor)

@@ -8,13 +8,13 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from socrates_fast.backends import Backend, backend_for, kernels, resolve, resolve_rows
+from socrates_fast.locks import lock_of
 from socrates_fast.losses import ops, specs
-from socrates_fast.losses.autograd import attach_gradient, attach_saved
-from socrates_fast.losses.overwrite import give_up
+from socrates_fast.losses.autograd import AttachGradient, AttachSaved, stand_in_for
 from socrates_fast.losses.prepare import Layout, check_logits, needs_no_preparing, prepare
 from socrates_fast.losses.values import range_error, with_peaks
 from socrates_fast.rows import as_rows, positions_of
-from socrates_fast.torch_private import is_tracing
+from socrates_fast.torch_private import has_own_memory, is_tracing
 from socrates_kernels.interface import MAX_COLUMNS, NONE, Batch, LossSpec, OutOfRange, Tally
 
 
@@ -65,18 +65,17 @@ def fused_loss(
         if spec.mixed:
             batch = with_peaks(backend_kernels, batch, shape[class_dim] - spec.idk)
         learns = rows.requires_grad and torch.is_grad_enabled()
-        given_up = give_up(logits, rows) if overwrite and learns else None
+        may_overwrite = overwrite and learns and has_own_memory(rows) and (rows.is_cpu or rows.is_cuda)
+        stand_in = stand_in_for(rows) if may_overwrite else None
         try:
-            if (
-                learns
-                and given_up is None
-                and (both := backend_kernels.loss_with_gradient(rows, batch, spec, tally))
-            ):
-                return attach_gradient(rows, both)
-            loss, saved = backend_kernels.loss_forward(rows, batch, spec, tally)
+            with lock_of(tally):
+                at_once = learns and stand_in is None
+                if at_once and (both := backend_kernels.loss_with_gradient(rows, batch, spec, tally)):
+                    return AttachGradient.apply(rows, both)
+                loss, saved = backend_kernels.loss_forward(rows, batch, spec, tally)
         except OutOfRange:
             raise range_error(batch, spec, shape[class_dim] - spec.idk, positions) from None
-        loss = attach_saved(rows, (loss, (backend_kernels, saved, spec, given_up)))
+        loss = AttachSaved.apply(rows, (loss, (backend_kernels, saved, spec), stand_in))
     return loss.view(positions) if spec.reduction == NONE and len(positions) != 1 else loss
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from socrates_fast import chunks
 from socrates_fast.backends import kernels
 from socrates_fast.chunks import Chunk, Head
+from socrates_fast.locks import lock_of
 from socrates_fast.losses.ops import Call
 from socrates_fast.losses.values import range_error, with_peaks
 from socrates_kernels import interface
@@ -62,7 +63,8 @@ def forward(head: Head, call: Call, wanted: Sequence[bool]) -> Forward:
         loss, factor = kernels(backend).commit(pending, batch, spec)
     if tally is not None and waiting is not None:
         waiting.words.mul_(~factor.isnan().to(waiting.words.device))
-        tally.add(waiting)
+        with lock_of(tally):
+            tally.add(waiting)
     before = one.new_empty(0, dtype=torch.float32) if own.targets is None else own.targets
     return Forward(losses if spec.reduction == NONE else loss, factor, before, gradients)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from socrates_fast.backends import kernels
+from socrates_fast.locks import lock_of
 from socrates_fast.losses.values import range_error, with_peaks
 from socrates_fast.torch_private import is_tracing
 from socrates_kernels.interface import NONE, Batch, LossSpec, OutOfRange, Tally, count_rows, fresh_like
@@ -69,7 +70,8 @@ def loss_forward(logits: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
     if spec.mixed:
         batch = with_peaks(kernels(backend), batch, classes)
     try:
-        return kernels(backend).loss_forward(logits, batch, spec, tally)
+        with lock_of(tally):
+            return kernels(backend).loss_forward(logits, batch, spec, tally)
     except OutOfRange:
         raise range_error(batch, spec, classes, positions) from None
 

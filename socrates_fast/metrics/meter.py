@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from threading import Lock
 from typing import Any, Self
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from socrates_fast import chunks, ranks
 from socrates_fast.backends import Backend, oracle_scores
+from socrates_fast.locks import lock_of
 from socrates_fast.metrics.calibration import MAX_BINS
 from socrates_fast.metrics.curves import MAX_RESOLUTION, RiskCoverage
 from socrates_fast.metrics.inputs import Array, Kind, check_count, flat_labels
@@ -53,7 +53,6 @@ class Meter:
         self.bins = int(bins)
         self.resolution = int(resolution)
         self._group = process_group
-        self._lock = Lock()
         self._rows = 0
         first = self._zeros(tally_device(torch.device(device)))
         self._own = {first.words.device: first}
@@ -64,7 +63,7 @@ class Meter:
         """Add a batch."""
         prepared = self._scanner.prepare(logits, labels)
         tally = self._tally_on(prepared.outputs.device)
-        with self._lock:
+        with lock_of(tally):
             # Triton's interpreter adds the sound rows of a faulty batch, as a GPU does.
             interpreted = tally.words.is_cpu and self._scanner.backend == "triton"
             before = tally.words.clone() if interpreted else None
@@ -98,7 +97,7 @@ class Meter:
                 number = own + rows.start if isinstance(rows, slice) else int(rows[own])
                 raise self._scanner.fault_in(waiting, prepared, own, number, hidden.shape[:-1])
             first += len(logits)
-        with self._lock:
+        with lock_of(tally):
             tally.add(waiting)
             self._rows += len(flat)
 
@@ -106,7 +105,8 @@ class Meter:
         """Add the rows of a meter with the same settings."""
         self._check_alike(other._settings())
         for device, tally in list(other._own.items()):
-            self._tally_on(device).add(tally)
+            with lock_of(own := self._tally_on(device)):
+                own.add(tally)
         self._synced.add(other._synced)
         self._rows += other._rows
         return self
@@ -132,8 +132,7 @@ class Meter:
 
     def compute(self) -> Report:
         """The report so far. It is marked as binned, and has None for what needs every row."""
-        with self._lock:
-            tally = self._sum([self._synced, *self._own.values()])
+        tally = self._sum([self._synced, *self._own.values()])
         no_softmax, bad_label = tally.faults.tolist()
         if bad_label:
             raise ValueError(f"the label in row {LAST_ROW - bad_label} is out of range")
@@ -192,7 +191,8 @@ class Meter:
     def _sum(self, tallies: Iterable[Tally]) -> Tally:
         total = self._zeros(_CPU)
         for tally in tallies:
-            total.add(tally)
+            with lock_of(tally):
+                total.add(tally)
         return total
 
     def _zeros(self, device: torch.device) -> Tally:
@@ -201,9 +201,3 @@ class Meter:
         # Made in inference mode, the bins could not be changed outside it.
         with torch.inference_mode(False):
             return Tally.zeros(device, self.bins, self.resolution, True)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_lock": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _lock=Lock())

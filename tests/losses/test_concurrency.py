@@ -41,16 +41,25 @@ def test_threads_get_the_bits_that_one_gets(backend, device):
     assert_close(in_threads(lambda batch: everything(batch, backend), batches), alone, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("through_a_loss", [False, True])
-def test_threads_share_a_meter(through_a_loss):
-    meter = sf.Meter(idk=True, bins=2000, resolution=1)
+@pytest.mark.parametrize(
+    "ways", [["update"], ["loss"], ["loss", "update_linear", "loss", "linear"]], ids=" and ".join
+)
+def test_threads_share_a_meter(ways):
+    meter = sf.Meter(idk=True, bins=2000, resolution=20_000 if len(ways) > 1 else 1)
     criterion = sf.GamblersLoss()
     logits = torch.randn(4000, 3)
     labels = torch.zeros(4000, dtype=torch.int64)
 
-    def work(_):
+    fill = {
+        "update": lambda: meter.update(logits, labels),
+        "loss": lambda: criterion(logits, labels, meter=meter),
+        "update_linear": lambda: meter.update_linear(logits, torch.eye(3), labels),
+        "linear": lambda: criterion.linear(logits, torch.eye(3), labels, meter=meter),
+    }
+
+    def work(thread):
         for _ in range(100):
-            criterion(logits, labels, meter=meter) if through_a_loss else meter.update(logits, labels)
+            fill[ways[thread % len(ways)]]()
 
     in_threads(work, range(4))
     report = meter.compute()
