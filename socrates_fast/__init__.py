@@ -6,17 +6,19 @@ Exports are lazy: importing the package imports no torch, and using a loss impor
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _EXPORTS = {
     "backends": ["backend_for"],
     "losses": [
+        "CrossEntropyLoss",
         "FocalLoss",
         "GamblersLoss",
         "SATLoss",
         "SocratesLoss",
         "WithIndex",
         "add_idk_output",
+        "cross_entropy",
         "focal_loss",
         "gamblers_loss",
         "sat_loss",

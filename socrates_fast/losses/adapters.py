@@ -17,9 +17,20 @@ _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
 
 
 class WithIndex(Dataset):
-    """Adds each sample's position to it: last in a tuple, or under "index" in a mapping.
+    """A dataset that adds each sample's position to it, for a loss with running targets.
 
-    Wrap the training set after any `Subset` or split, so that positions run from 0 to its length.
+    The position comes last in a tuple, or under "index" in a mapping. Wrap the training set after any
+    `Subset` or split, so that positions run from 0 to its length.
+
+    Args:
+        dataset: Any dataset with a length.
+
+    Raises:
+        TypeError: The dataset is a stream.
+
+    Example:
+        >>> WithIndex([("image", 3), ("image", 5)])[1]
+        ('image', 5, 1)
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -44,13 +55,24 @@ class WithIndex(Dataset):
 
 
 def add_idk_output(linear: Layer) -> Layer:
-    """A copy of a classifier's last layer, linear or a convolution, with one more output, for idk.
+    """Copy a classifier's last layer with one more output, for idk.
 
-    The real classes keep their logits. The idk logit starts as their mean, so it is never the largest.
-    For a Transformers model use `integrations.huggingface.add_idk_label`, which keeps its config in step.
+    The real classes keep their logits. The idk logit starts as their mean, so it is never the largest. For a
+    Transformers model use `integrations.huggingface.add_idk_label`, which keeps its config in step.
 
-    >>> add_idk_output(nn.Conv2d(16, 20, 1))
-    Conv2d(16, 21, kernel_size=(1, 1), stride=(1, 1))
+    Args:
+        linear: An `nn.Linear`, or a convolution with one group.
+
+    Returns:
+        The wider layer. The old one is unchanged.
+
+    Raises:
+        TypeError: It is another kind of layer.
+        ValueError: The convolution has several groups.
+
+    Example:
+        >>> add_idk_output(nn.Conv2d(16, 20, 1))
+        Conv2d(16, 21, kernel_size=(1, 1), stride=(1, 1))
     """
     kind = next((kind for kind in _LAYERS if isinstance(linear, kind)), None)
     if kind is None:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd import Function
 
 from socrates_fast import torch_private
+from socrates_fast.gradients import is_last_pass, scaled, without_second_derivative
 from socrates_kernels.interface import fresh_like
 
 
@@ -60,30 +60,3 @@ class AttachGradient(Function):
         if gradient is ctx.gradient:
             del ctx.gradient  # Autograd copies a gradient that something else still holds.
         return without_second_derivative(gradient, logits, upstream), None
-
-
-class _NoSecondDerivative(Function):
-    @staticmethod
-    def forward(ctx: Any, gradient: Tensor, *sources: Tensor) -> Tensor:
-        return gradient.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> Any:
-        raise RuntimeError("the fused functions have no second derivative; socrates_fast.reference has")
-
-
-def is_last_pass() -> bool:
-    """In a backward pass: whether no later one can read what this node saved."""
-    return not (torch_private.graph_is_retained() or torch.is_grad_enabled())
-
-
-def without_second_derivative(gradient: Tensor, *sources: Tensor | None) -> Tensor:
-    """Under `create_graph`, make differentiating `gradient` an error and not a silent zero."""
-    return _NoSecondDerivative.apply(gradient, *sources) if torch.is_grad_enabled() else gradient
-
-
-def scaled(gradient: Tensor, factor: Tensor) -> Tensor:
-    """A gradient from the forward pass, times `factor`: in place, unless a later pass may need it."""
-    if not is_last_pass():
-        return gradient * factor
-    return gradient if factor.is_cpu and factor.item() == 1 else gradient.mul_(factor)

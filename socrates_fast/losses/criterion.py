@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from socrates_fast.backends import Backend, check_backend
+from socrates_fast.heads.linear import checked_head
 from socrates_fast.loss_table import LOSSES
-from socrates_fast.losses import specs
-from socrates_fast.losses.dispatch import MeterSink, fused_loss
-from socrates_fast.losses.head import head_loss
+from socrates_fast.losses.dispatch import MeterSink, fused_loss, head_loss
+from socrates_fast.losses.options import Options, make_spec, with_frozen_targets
 from socrates_fast.losses.prepare import check_logits
 from socrates_fast.losses.targets import RunningTargets
 from socrates_fast.reference.batch import Reduction
@@ -20,46 +20,47 @@ from socrates_kernels.interface import LossSpec
 
 
 class Criterion(ModuleWithOwnState):
-    """A subclass names its entry of the table in `_rule`, and sets that entry's options before this runs."""
+    """What every loss module offers. Each option is also an attribute, and may be set between steps."""
 
-    _SHOWN: tuple[str, ...]
+    _SHOWN: tuple[str, ...]  # The attributes that `repr` shows.
+    weight: Tensor | None
+    ignore_index: int
+    reduction: Reduction
+    backend: Backend
+    class_dim: int
+    label_smoothing: float
+    overwrite: bool
+    _options: Options
+    _spec: LossSpec
+    _frozen_spec: LossSpec
 
     def __init__(
         self,
-        running: RunningTargets | None,
-        warmup_epochs: int,
-        weight: Tensor | None,
-        ignore_index: int,
-        reduction: Reduction,
-        backend: Backend,
-        class_dim: int,
-        label_smoothing: float,
-        overwrite: bool,
+        options: Options,
+        warmup_epochs: int = 0,
+        num_samples: int | None = None,
+        process_group: Any = None,
     ) -> None:
+        """A subclass names its entry of the table in `_rule`, and first sets that entry's numbers."""
         super().__init__()
         if not warmup_epochs >= 0:
             raise ValueError(f"warmup_epochs is {warmup_epochs}; it must be at least 0")
-        check_backend(backend)
-        self._running = running
+        check_backend(options.backend)
+        self._running = None if num_samples is None else RunningTargets(num_samples, process_group)
         self.warmup_epochs = warmup_epochs
-        self.weight = weight
-        self.ignore_index = ignore_index
-        self.reduction = reduction
-        self.backend = backend
-        self.class_dim = class_dim
-        self.label_smoothing = label_smoothing
-        self.overwrite = overwrite
+        for name, value in options._asdict().items():
+            setattr(self, name, value)
         self._begin(None)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """An option may change between steps. It is checked then, and not in every step."""
+        """An option is checked when it changes, and not in every step."""
         super().__setattr__(name, value)
-        if "warming_up" in self.__dict__ and name not in ("_learning", "_resting"):
+        if "warming_up" in self.__dict__:
             self._make_specs()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A module that an earlier release pickled lacks the later options."""
-        super().__setstate__({"class_dim": 1, "label_smoothing": 0.0, "overwrite": False} | state)
+        super().__setstate__(Options._field_defaults | state)
         self._begin(self.epoch)
 
     def _rule(self) -> str:
@@ -67,30 +68,36 @@ class Criterion(ModuleWithOwnState):
 
     @property
     def idk(self) -> bool:
-        """Whether it takes the last column for an idk output."""
-        return self._learning.idk
+        """Whether this loss takes the last column for an idk output."""
+        return self._spec.idk
 
     def forward(
         self, logits: Tensor, labels: Tensor, index: Tensor | None = None, *, meter: MeterSink | None = None
     ) -> Tensor:
-        """The loss of a batch. A `meter` is filled in the same pass, without ignored and non-finite rows.
+        """Compute the loss of a batch, and move its running targets.
 
         In `eval()` mode or with gradients disabled, t is 1, no target moves and no index is needed.
+
+        Args:
+            logits: Of shape (N, C) or (N, C, ...), or with the classes at `class_dim`. The last column is
+                idk, if the loss has one. A logit of −∞ masks its column.
+            labels: Class numbers, in the logits' shape without `class_dim`. Or the floats that mixup and
+                cutmix give, in the logits' shape.
+            index: Each row's running target: of shape (N,) for one a sample, as `WithIndex` gives it, or of
+                the labels' shape. Only a loss that stores targets reads it.
+            meter: A `Meter` to fill in the same pass, without the ignored and the non-finite rows.
+
+        Returns:
+            A scalar, or with "none" a loss for each label. It is float32 for half-precision logits too.
+
+        Raises:
+            ValueError: The shapes do not fit, or on a CPU a label or an index is
+                out of range. On a GPU that gives NaN. Also if training needs an index or `set_epoch`, and
+                lacks it.
         """
         check_logits(logits)
         targets, spec = self._step(logits, index)
-        return fused_loss(
-            logits,
-            labels,
-            targets,
-            index,
-            self.weight,
-            spec,
-            self.backend,
-            self.class_dim,
-            self.overwrite,
-            meter,
-        )
+        return fused_loss(logits, labels, targets, index, spec, self._options, meter)
 
     def linear(
         self,
@@ -102,31 +109,54 @@ class Criterion(ModuleWithOwnState):
         bias: Tensor | None = None,
         meter: MeterSink | None = None,
     ) -> Tensor:
-        """`self(F.linear(hidden, weight, bias), labels, index)` with the classes last, a chunk at a time.
+        """Compute the loss of a linear layer's output, without ever holding those logits.
 
-        >>> from socrates_fast import SocratesLoss
-        >>> head = torch.nn.Linear(16, 1000 + 1)
-        >>> tokens = torch.randint(1000, (2, 7))
-        >>> SocratesLoss(None).linear(torch.randn(2, 7, 16), head.weight, tokens, bias=head.bias).backward()
+        It equals `criterion(F.linear(hidden, weight, bias), labels, index)` with the classes last.
+
+        Args:
+            hidden: The layer's input, of shape (..., D).
+            weight: Its weight, of shape (C, D), with a row for idk if the loss has one.
+            labels: Class numbers of shape (...), or mixed labels of shape (..., C).
+            index: Each row's running target: of shape (N,) for one a sample, as `WithIndex` gives it, or of
+                the labels' shape. Only a loss that stores targets reads it.
+            bias: Its bias, of shape (C,).
+            meter: A `Meter` to fill in the same pass, without the ignored and the non-finite rows.
+
+        Returns:
+            A scalar, or with "none" a loss for each label. It is float32 for half-precision logits too.
+
+        Raises:
+            ValueError: As for `forward`, or the dtypes differ outside autocast.
+
+        Example:
+            >>> from socrates_fast import SocratesLoss
+            >>> head = torch.nn.Linear(16, 1000 + 1)
+            >>> hidden = torch.randn(2, 7, 16)
+            >>> tokens = torch.randint(1000, (2, 7))
+            >>> SocratesLoss(None).linear(hidden, head.weight, tokens, bias=head.bias).backward()
         """
-        if not isinstance(hidden, Tensor):
-            raise TypeError(f"hidden must be a floating-point tensor, not {type(hidden).__name__}")
+        head = checked_head(hidden, weight, bias)
         targets, spec = self._step(hidden, index)
-        return head_loss(hidden, weight, bias, labels, targets, index, self.weight, spec, self.backend, meter)
+        return head_loss(head, hidden.shape[:-1], labels, targets, index, spec, self._options, meter)
 
     def set_epoch(self, epoch: int) -> None:
-        """Begin an epoch, counted from 0. It calls `sync`, so every rank must call it."""
+        """Begin an epoch. This calls `sync`, so every rank must call it.
+
+        Args:
+            epoch: Its number, counted from 0. It decides whether the warm-up is over.
+        """
         if not epoch >= 0:
             raise ValueError(f"epoch is {epoch}; epochs count from 0")
         self.sync()
         self._begin(int(epoch))
 
     def sync(self) -> None:
-        """Merge the targets that each rank moved. This is a collective, and no other call communicates."""
+        """Merge the targets that each rank moved. This is a collective, so every rank must call it."""
         if self._running is not None:
             self._running.sync()
 
     def extra_repr(self) -> str:
+        """List the main options, for `repr`."""
         unusual = [name for name in ("label_smoothing", "overwrite") if getattr(self, name)]
         names = [*self._SHOWN, *["class_dim"] * (self.class_dim != 1), *unusual]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
@@ -134,7 +164,7 @@ class Criterion(ModuleWithOwnState):
     def _step(self, inputs: Tensor, index: Tensor | None) -> tuple[Tensor | None, LossSpec]:
         """The targets that this step moves, and its spec."""
         if not (self.training and torch.is_grad_enabled()):
-            return None, self._resting
+            return None, self._frozen_spec
         if self._awaits_epoch:
             raise ValueError("this loss has a warm-up: call criterion.set_epoch(epoch) before each epoch")
         running = self._running
@@ -145,24 +175,23 @@ class Criterion(ModuleWithOwnState):
                 "for a stream or a single pass, make the loss with num_samples=None"
             )
         if self.warming_up:
-            return None, self._resting
+            return None, self._frozen_spec
         if running is None:
-            return None, self._learning
+            return None, self._spec
         if running.values.device != inputs.device:
             running.move_to(inputs.device)
         if isinstance(index, Tensor) and not is_compiling():
             running.count(index.numel())
-        return running.values, self._learning
+        return running.values, self._spec
 
     def _make_specs(self) -> None:
         rule = self._rule()
         if self.warming_up:
             rule = LOSSES[rule].warm_up or rule
-        options = {name: getattr(self, name) for name in LOSSES[rule].options}
-        self._learning = specs.checked(
-            rule, self.ignore_index, self.reduction, self.label_smoothing, **options
-        )
-        self._resting = specs.frozen(self._learning)
+        options = Options(*(getattr(self, name) for name in Options._fields))
+        spec = make_spec(rule, options, **{name: getattr(self, name) for name in LOSSES[rule].options})
+        # Past `__setattr__`, which would call this again.
+        self.__dict__.update(_options=options, _spec=spec, _frozen_spec=with_frozen_targets(spec))
 
     def _begin(self, epoch: int | None) -> None:
         # A step reads these two and not the epoch, on which torch.compile would specialise.
@@ -196,7 +225,16 @@ class Criterion(ModuleWithOwnState):
             self._begin(None if state["epoch"] < 0 else int(state["epoch"]))
 
 
+class CriterionWithoutState(Criterion):
+    """A loss with neither a warm-up nor targets, whose `state_dict` is empty."""
+
+    def _own_state(self) -> dict[str, Tensor]:
+        return {}
+
+
 class CriterionWithTargets(Criterion):
+    """A loss that keeps a running target for each training sample."""
+
     @property
     def targets(self) -> Tensor:
         """The float32 running targets, which follow the logits to their device. Empty if none are stored."""
@@ -210,4 +248,5 @@ class CriterionWithTargets(Criterion):
 
     @property
     def num_samples(self) -> int | None:
+        """How many targets are stored, or None."""
         return None if self._running is None else len(self._running.values)

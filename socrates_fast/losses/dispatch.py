@@ -7,12 +7,15 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
-from socrates_fast.backends import Backend, backend_for, kernels, resolve, resolve_rows
+from socrates_fast.backends import backend_for, kernels, resolve, resolve_rows
+from socrates_fast.backends.call import Call, range_error, with_peaks
+from socrates_fast.heads import autograd as heads
+from socrates_fast.heads.linear import Head
 from socrates_fast.locks import lock_of
-from socrates_fast.losses import ops, specs
+from socrates_fast.losses import ops
 from socrates_fast.losses.autograd import AttachGradient, AttachSaved, stand_in_for
+from socrates_fast.losses.options import Options, with_frozen_targets
 from socrates_fast.losses.prepare import Layout, check_logits, needs_no_preparing, prepare
-from socrates_fast.losses.values import range_error, with_peaks
 from socrates_fast.rows import as_rows, positions_of
 from socrates_fast.torch_private import has_own_memory, is_tracing
 from socrates_kernels.interface import MAX_COLUMNS, NONE, Batch, LossSpec, OutOfRange, Tally
@@ -29,17 +32,16 @@ def fused_loss(
     labels: Tensor,
     targets: Tensor | None,
     index: Tensor | None,
-    weight: Tensor | None,
     spec: LossSpec,
-    backend: Backend,
-    class_dim: int,
-    overwrite: bool,
+    options: Options,
     meter: MeterSink | None = None,
 ) -> Tensor:
     """The loss of logits that have passed `check_logits`, with contiguous targets."""
     shape = logits.shape
     device = logits.device
-    # At batch 128 the host is the whole cost, so a plain matrix takes the short way.
+    backend = options.backend
+    class_dim = options.class_dim
+    # At batch 128 Python is nearly the whole cost, so a plain matrix skips the general steps.
     plain = class_dim == 1 and len(shape) == 2 and shape[0] > 0 and 2 <= shape[1] <= MAX_COLUMNS
     if plain:
         positions: tuple[int, ...] = (shape[0],)
@@ -50,14 +52,14 @@ def fused_loss(
         rows = as_rows(logits, class_dim)
         name = resolve_rows(backend, rows)
     tally = None if meter is None else meter.tally_for_loss(device, spec.idk, spec.ignore_index)
-    if plain and weight is None and needs_no_preparing(positions, device, labels, targets, index):
+    if plain and options.weight is None and needs_no_preparing(positions, device, labels, targets, index):
         batch = Batch(labels) if targets is None else Batch(labels, None, targets, index)
     else:
         layout = Layout(shape, class_dim, positions, logits.dtype, device)
-        batch, spec = prepare(layout, labels, targets, index, weight, spec, name)
+        batch, spec = prepare(layout, labels, targets, index, spec, options, name)
 
     if is_compiling() or is_tracing():
-        loss = ops.traced_loss(name, rows, batch, spec, tally, positions)
+        loss = ops.traced_loss(rows, Call(name, batch, positions, tally, spec))
     else:
         if rows.is_neg():  # A kernel reads memory, and would miss a view's lazy sign.
             rows = rows.resolve_neg()
@@ -65,7 +67,9 @@ def fused_loss(
         if spec.mixed:
             batch = with_peaks(backend_kernels, batch, shape[class_dim] - spec.idk)
         learns = rows.requires_grad and torch.is_grad_enabled()
-        may_overwrite = overwrite and learns and has_own_memory(rows) and (rows.is_cpu or rows.is_cuda)
+        may_overwrite = (
+            options.overwrite and learns and has_own_memory(rows) and (rows.is_cpu or rows.is_cuda)
+        )
         stand_in = stand_in_for(rows) if may_overwrite else None
         try:
             with lock_of(tally):
@@ -84,21 +88,43 @@ def stateless_loss(
     labels: Tensor,
     targets: Tensor | None,
     index: Tensor | None,
-    weight: Tensor | None,
     spec: LossSpec,
-    backend: Backend,
-    class_dim: int,
-    overwrite: bool,
+    options: Options,
 ) -> Tensor:
     """`fused_loss` with a caller's own targets, which may be absent, strided, or saved in another graph."""
     check_logits(logits)
     if not isinstance(targets, Tensor):
-        spec = spec if spec.momentum == 1 else specs.frozen(spec)
-        return fused_loss(logits, labels, targets, index, weight, spec, backend, class_dim, overwrite)
+        spec = spec if spec.momentum == 1 else with_frozen_targets(spec)
+        return fused_loss(logits, labels, targets, index, spec, options)
     packed = targets.contiguous()
-    loss = fused_loss(logits, labels, packed, index, weight, spec, backend, class_dim, overwrite)
+    loss = fused_loss(logits, labels, packed, index, spec, options)
     if not targets.is_contiguous():
         targets.copy_(packed)
     elif not is_compiling():
         increment_version(targets)
     return loss
+
+
+def head_loss(
+    head: Head,
+    leading: tuple[int, ...],
+    labels: Tensor,
+    targets: Tensor | None,
+    index: Tensor | None,
+    spec: LossSpec,
+    options: Options,
+    meter: MeterSink | None,
+) -> Tensor:
+    """The loss of the logits that a head makes."""
+    shape = (*leading, head.weight.shape[0])
+    device = head.hidden.device
+    positions = positions_of(shape, -1)
+    name = (
+        resolve(options.backend, head.hidden.new_empty(0, dtype=head.dtype))
+        if 0 not in positions
+        else "reference"
+    )
+    tally = None if meter is None else meter.tally_for_loss(device, spec.idk, spec.ignore_index)
+    layout = Layout(shape, -1, positions, head.dtype, device)
+    batch, spec = prepare(layout, labels, targets, index, spec, options, name)
+    return heads.loss(head, Call(name, batch, positions, tally, spec))

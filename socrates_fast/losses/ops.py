@@ -2,61 +2,30 @@
 
 An op that mutates an input cannot have an autograd formula. So `loss_forward` moves the targets, outside
 autograd, and `attach_loss` joins its result to the logits.
-
-An op takes no named tuple, so a `Call` is flattened after its own arguments, and named again at once.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from socrates_fast.backends import kernels
-from socrates_fast.locks import lock_of
-from socrates_fast.losses.values import range_error, with_peaks
-from socrates_fast.torch_private import is_tracing
-from socrates_kernels.interface import NONE, Batch, LossSpec, OutOfRange, Tally, count_rows, fresh_like
-
-SPEC_SCHEMA = ", ".join(f"{kind.__name__} {name}" for name, kind in LossSpec.__annotations__.items())
-CALL_SCHEMA = (
-    "str backend, Tensor labels, Tensor? class_weight, Tensor(a!)? targets, Tensor? index, SymInt span, "
-    f"SymInt[]? positions, Tensor(b!)? words, SymInt bins, SymInt resolution, {SPEC_SCHEMA}"
+from socrates_fast.backends.call import (
+    CALL_SCHEMA,
+    SPEC_SCHEMA,
+    Call,
+    flattened,
+    range_error,
+    unflattened,
+    with_peaks,
 )
+from socrates_fast.locks import lock_of
+from socrates_kernels.interface import NONE, LossSpec, OutOfRange, count_rows, fresh_like
 
 
-class Call(NamedTuple):
-    """What a forward pass takes beside the logits. `positions` is the labels' shape, for messages."""
-
-    backend: str
-    batch: Batch
-    positions: Sequence[int]
-    tally: Tally | None
-    spec: LossSpec
-
-
-def flattened(call: Call) -> tuple:
-    batch = call.batch
-    tally = (None, 0, 0) if call.tally is None else (call.tally.words, call.tally.bins, call.tally.resolution)
-    tensors = (batch.labels, batch.weight, batch.targets, batch.index)
-    # `torch.jit.trace` takes no list of sizes, and a single dimension is not worth naming.
-    worth_naming = len(call.positions) > 1 and (is_compiling() or not is_tracing())
-    positions = list(call.positions) if worth_naming else None
-    return (call.backend, *tensors, batch.span, positions, *tally, *call.spec)
-
-
-def named(flat: Sequence[Any]) -> Call:
-    backend, labels, weight, targets, index, span, positions, words, bins, resolution, *spec = flat
-    tally = None if words is None else Tally(words, bins, resolution, True, 0.0)
-    return Call(backend, Batch(labels, weight, targets, index, span), positions or (), tally, LossSpec(*spec))
-
-
-def traced_loss(
-    backend: str, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None, positions: Sequence[int]
-) -> Tensor:
-    loss, saved = loss_forward(logits.detach(), *flattened(Call(backend, batch, positions, tally, spec)))
-    return attach_loss(logits, loss, saved, backend, *spec)
+def traced_loss(logits: Tensor, call: Call) -> Tensor:
+    loss, saved = loss_forward(logits.detach(), *flattened(call))
+    return attach_loss(logits, loss, saved, call.backend, *call.spec)
 
 
 @torch.library.custom_op(
@@ -65,7 +34,7 @@ def traced_loss(
     schema=f"(Tensor logits, {CALL_SCHEMA}) -> (Tensor, Tensor)",
 )
 def loss_forward(logits: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
-    backend, batch, positions, tally, spec = named(flat)
+    backend, batch, positions, tally, spec = unflattened(flat)
     classes = logits.shape[1] - spec.idk
     if spec.mixed:
         batch = with_peaks(kernels(backend), batch, classes)
@@ -78,7 +47,7 @@ def loss_forward(logits: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
 
 @loss_forward.register_fake
 def _(logits: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
-    call = named(flat)
+    call = unflattened(flat)
     rows = count_rows(logits)
     dtype = torch.promote_types(logits.dtype, torch.float32)
     loss = logits.new_empty((rows,) if call.spec.reduction == NONE else (), dtype=dtype)

@@ -1,4 +1,4 @@
-"""A loss's first step. After it, no shape, dtype or device can lead a kernel out of bounds."""
+"""Checks and flattens a loss's tensors, so that no shape, dtype or device can lead a kernel out of bounds."""
 
 import math
 from typing import NamedTuple
@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from socrates_fast.backends import Resolved, is_readable, takes_dtype
-from socrates_fast.losses import specs
+from socrates_fast.losses.options import Options, for_mixed_labels
 from socrates_fast.rows import as_rows, label_mismatch
 from socrates_kernels.interface import Batch, LossSpec
 
 
 class Layout(NamedTuple):
-    """The caller's logits, which a fused head never holds."""
+    """What the logits look like. A fused head has this, but never the logits themselves."""
 
     shape: tuple[int, ...]
     class_dim: int
@@ -60,17 +60,18 @@ def prepare(
     labels: Tensor,
     targets: Tensor | None,
     index: Tensor | None,
-    weight: Tensor | None,
     spec: LossSpec,
+    options: Options,
     backend: Resolved,
 ) -> tuple[Batch, LossSpec]:
     """Check and flatten what comes with the logits. Mixed labels stay floats, laid out as rows."""
     shape, class_dim, positions, dtype, device = layout
+    weight = options.weight
     classes = shape[class_dim] - int(spec.idk)
     _check_tensor("labels", labels, device)
     if labels.is_floating_point():
         labels = _mixed_rows(labels, layout, classes)
-        spec = specs.for_mixed_labels(spec, classes)
+        spec = for_mixed_labels(spec, options, classes)
     elif labels.shape == positions:
         labels = _flat_integers("labels", labels)
     else:

@@ -6,13 +6,29 @@ import torch
 from torch import Tensor
 
 from socrates_fast.backends import Backend, kernels, resolve_rows
-from socrates_fast.losses.autograd import without_second_derivative
+from socrates_fast.gradients import without_second_derivative
 from socrates_fast.losses.prepare import check_logits
 from socrates_kernels.interface import MAX_COLUMNS, check_temperature
 
 
 def softmax(logits: Tensor, *, temperature: float = 1.0, backend: Backend = "auto") -> Tensor:
-    """The softmax of logits / temperature over the last dimension, in the logits' dtype."""
+    """Compute the softmax over the last dimension, with the row scan that the losses use.
+
+    Args:
+        logits: Of shape (..., C).
+        temperature: What the logits are divided by, from 1e-12 to 1e12.
+        backend: "auto", "triton", "cpu" or "reference". One asked for by name runs or raises.
+
+    Returns:
+        The probabilities, in the logits' shape and dtype.
+
+    Raises:
+        ValueError: The temperature is out of range, or there are no columns.
+
+    Example:
+        >>> softmax(torch.tensor([0.0, 0.0]))
+        tensor([0.5000, 0.5000])
+    """
     check_temperature(temperature)
     check_logits(logits)
     rows = torch.atleast_2d(logits).flatten(0, -2)

@@ -19,7 +19,7 @@ class RunningTargets:
             raise ValueError(f"num_samples is {num_samples!r}; it must be the training set's length, or None")
         # NumPy asks for huge pages. Without them, ten million shuffled targets miss the TLB at every row.
         self.values = torch.from_numpy(np.ones(num_samples, np.float32))
-        self.agreed = self.values.clone()  # what every rank held after the last sync
+        self.agreed = self.values.clone()  # What every rank held after the last sync
         self.group = process_group
         self.rows_since_sync = 0
         self.world = 1
@@ -31,7 +31,7 @@ class RunningTargets:
 
     def load(self, values: Tensor) -> None:
         self.values.copy_(values.detach())
-        self._agree()
+        self._mark_synced()
 
     def sync(self) -> None:
         """Take each target from a rank that moved it. If several did, one update is kept."""
@@ -42,7 +42,7 @@ class RunningTargets:
             dist.all_reduce(moved, dist.ReduceOp.MAX, self.group)
             moved = moved.to(self.values.device)
             self.values.copy_(torch.where(moved == -torch.inf, self.values, moved))
-        self._agree()
+        self._mark_synced()
 
     def count(self, rows: int) -> None:
         """Note a batch, and warn if it is beyond an epoch's worth since the last sync."""
@@ -57,7 +57,7 @@ class RunningTargets:
         if ranks.world_size(self.group) > 1 and not torch.equal(self.values, self.agreed):
             self._warn("this state_dict holds only this rank's updates")
 
-    def _agree(self) -> None:
+    def _mark_synced(self) -> None:
         self.agreed.copy_(self.values)
         self.rows_since_sync = 0
 

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from socrates_fast import chunks, ranks
+from socrates_fast import ranks
 from socrates_fast.backends import Backend, oracle_scores
+from socrates_fast.heads import linear as chunks
 from socrates_fast.locks import lock_of
 from socrates_fast.metrics.calibration import MAX_BINS
 from socrates_fast.metrics.curves import MAX_RESOLUTION, RiskCoverage

@@ -9,7 +9,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import socrates_fast as sf
-from socrates_fast.losses import head, ops, specs
+from socrates_fast.backends.call import Call, flattened
+from socrates_fast.heads import autograd as head
+from socrates_fast.losses import ops
+from socrates_fast.losses.options import Options, make_spec
 from socrates_fast.losses.softmax import softmax_backward, softmax_forward
 from socrates_fast.verification import relative_error
 from socrates_kernels.interface import Batch
@@ -202,8 +205,8 @@ def test_opcheck(backend, device):
         checked.add(op._qualname)
 
     for batch, counts, reduction in (full, tally, "mean"), (Batch(labels), None, "none"):
-        spec = specs.checked("socrates", reduction=reduction, gamma=2, momentum=0.9)
-        call = ops.flattened(ops.Call(backend, batch, (4,), counts, spec))
+        spec = make_spec("socrates", Options(reduction=reduction), gamma=2, momentum=0.9)
+        call = flattened(Call(backend, batch, (4,), counts, spec))
         check(ops.loss_forward, logits, *call)
         check(head.head_forward, *layer, *call)
     loss, saved = ops.loss_forward(logits, *call)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import socrates_fast as sf
-from socrates_fast import chunks
+from socrates_fast.heads import linear
 from socrates_fast.verification import relative_error
 
 WIDTH = 4
@@ -17,7 +17,7 @@ each_backend = pytest.mark.parametrize("backend", ["reference", "cpu", "triton"]
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 5 * OUTPUTS * 4)
+    monkeypatch.setattr(linear, "CHUNK_BYTES", 5 * OUTPUTS * 4)
 
 
 @pytest.fixture

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from socrates_fast import chunks
 from socrates_fast.backends import kernels
-from socrates_fast.chunks import Chunk, Head
+from socrates_fast.backends.call import Call, range_error, with_peaks
+from socrates_fast.heads import linear as chunks
+from socrates_fast.heads.linear import Chunk, Head
 from socrates_fast.locks import lock_of
-from socrates_fast.losses.ops import Call
-from socrates_fast.losses.values import range_error, with_peaks
 from socrates_kernels import interface
 from socrates_kernels.interface import NONE, Batch, OutOfRange, Pending, Tally
 

@@ -1,0 +1,75 @@
+"""One call of a loss as a backend gets it, and the errors that only its values can show."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.compiler import is_compiling
+
+from socrates_fast.rows import name_row
+from socrates_fast.torch_private import is_tracing
+from socrates_kernels.interface import SUM_TOLERANCE, Batch, Kernels, LossSpec, Tally, out_of_range
+
+SPEC_SCHEMA = ", ".join(f"{kind.__name__} {name}" for name, kind in LossSpec.__annotations__.items())
+CALL_SCHEMA = (
+    "str backend, Tensor labels, Tensor? class_weight, Tensor(a!)? targets, Tensor? index, SymInt span, "
+    f"SymInt[]? positions, Tensor(b!)? words, SymInt bins, SymInt resolution, {SPEC_SCHEMA}"
+)
+
+
+class Call(NamedTuple):
+    """What a forward pass takes beside the logits. `positions` is the labels' shape, for messages."""
+
+    backend: str
+    batch: Batch
+    positions: Sequence[int]
+    tally: Tally | None
+    spec: LossSpec
+
+
+def flattened(call: Call) -> tuple:
+    """The arguments of `CALL_SCHEMA`, because a registered op takes no named tuple."""
+    batch = call.batch
+    tally = (None, 0, 0) if call.tally is None else (call.tally.words, call.tally.bins, call.tally.resolution)
+    tensors = (batch.labels, batch.weight, batch.targets, batch.index)
+    # `torch.jit.trace` takes no list of sizes, and a single dimension is not worth naming.
+    worth_naming = len(call.positions) > 1 and (is_compiling() or not is_tracing())
+    positions = list(call.positions) if worth_naming else None
+    return (call.backend, *tensors, batch.span, positions, *tally, *call.spec)
+
+
+def unflattened(flat: Sequence[Any]) -> Call:
+    backend, labels, weight, targets, index, span, positions, words, bins, resolution, *spec = flat
+    tally = None if words is None else Tally(words, bins, resolution, True, 0.0)
+    return Call(backend, Batch(labels, weight, targets, index, span), positions or (), tally, LossSpec(*spec))
+
+
+def with_peaks(kernels: Kernels, batch: Batch, classes: int) -> Batch:
+    """A batch of mixed labels, as the kernels take it."""
+    labels, other, shares = kernels.read_mixed(batch.labels, classes)
+    weight = None if batch.weight is None else torch.cat([batch.weight, batch.weight.mean()[None]])
+    return batch._replace(labels=labels, weight=weight, other=other, shares=shares)
+
+
+def range_error(batch: Batch, spec: LossSpec, classes: int, positions: Sequence[int]) -> ValueError:
+    """Name the first label or index that is out of range."""
+    bad_label, bad_index = out_of_range(batch, spec, classes)
+    row = int((bad_label if bad_label.any() else bad_index).nonzero()[0])
+    where = name_row(row, positions)
+    if not bad_label[row] and batch.index is not None and batch.targets is not None:
+        return ValueError(
+            f"index {int(batch.index[row // batch.span])} in {where} is outside the targets; it must be in "
+            f"[0, {len(batch.targets)})"
+        )
+    if spec.mixed:
+        return ValueError(
+            f"the label in {where} is not one that mixup or cutmix gives: flat but for one or two peaks "
+            f"among the real classes, and summing to 1 within {SUM_TOLERANCE}. Other soft labels are not "
+            "supported"
+        )
+    label = int(batch.labels[row])
+    what = "is the idk column" if spec.idk and label == classes else "is out of range"
+    return ValueError(
+        f"label {label} in {where} {what}; labels must be in [0, {classes}), or be the "
+        f"ignore_index, {spec.ignore_index}"
+    )

@@ -1,0 +1,1 @@
+"""Heads: sources that make large logits a chunk at a time, and take each chunk's gradient back."""
