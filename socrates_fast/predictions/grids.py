@@ -12,12 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from socrates_fast.predictions import cells
+from socrates_fast.predictions import cells, limits
 from socrates_fast.predictions.columns import Columns
 from socrates_fast.predictions.header import TITLE_ROWS, Request, find_header
 from socrates_fast.predictions.limits import MAX_TEXT_BYTES, check_size
 
-PART_CELLS = 100_000
 _SEPARATORS = "\t;|,"
 
 
@@ -105,7 +104,7 @@ def _parts(rows: Iterator[list[str]], request: Request) -> Iterator[Columns]:
     names = [names[column] if headed and names[column] else f"column{column}" for column in used]
     body = chain(head[start + headed :], filled)
     first_row = 0
-    while part := list(islice(body, max(TITLE_ROWS, PART_CELLS // len(names)))):
+    while part := list(islice(body, max(TITLE_ROWS, limits.PART_CELLS // len(names)))):
         if set(map(len, part)) != {used[-1] + 1} or len(used) <= used[-1]:
             part = [_fitted(row, used, first_row + number) for number, row in enumerate(part)]
         yield _packed(names, part, headed, first_row)

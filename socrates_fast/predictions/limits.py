@@ -5,6 +5,9 @@ MAX_TEXT_BYTES = 1 << 30
 MAX_ROWS = 50_000_000
 # DuckDB takes about 35 KB of memory for each column, however few rows there are.
 MAX_PARQUET_COLUMNS = 50_000
+# The size of one part of a table, and of one chunk of a .npy file.
+PART_CELLS = 100_000
+CHUNK_BYTES = 32 << 20
 _WAY_OUT = "evaluate goes past it by reading a .npy file in chunks"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from socrates_fast.predictions import arrays, checks, conventions, doubts
+from socrates_fast.predictions import arrays, checks, conventions, doubts, limits
 from socrates_fast.predictions.columns import Columns
 from socrates_fast.predictions.formats import opening, read_columns
 from socrates_fast.predictions.header import Request
@@ -18,8 +18,6 @@ from socrates_fast.predictions.reading import Kind, KnownModel, Reading
 from socrates_fast.predictions.records import NO_LABELS, Confidences, Predictions
 from socrates_fast.predictions.roles import Chooser, Roles
 from socrates_fast.predictions.truth import LabelsFile, Truth
-
-CHUNK_BYTES = 32 << 20
 
 
 def read_predictions(
@@ -109,7 +107,7 @@ def stream_predictions(
             check_shape(truth.labels, len(np.atleast_1d(values)))
         if values.ndim > 2 and reading.class_dim is None:
             raise ValueError(f"it has shape {values.shape}, and views cannot be read in chunks; add --exact")
-        for part in arrays.row_chunks(values, reading.class_dim, CHUNK_BYTES):
+        for part in arrays.row_chunks(values, reading.class_dim, limits.CHUNK_BYTES):
             given = truth.between(part.first_row, part.first_row + len(part.load(0)))
             if not part.first_row:
                 plan = Plan(path, reading, Chooser(part, reading, given, model=model).roles(), truth)

@@ -65,6 +65,7 @@ class KnownModel:
 
     classes: Sequence[str] | None = None
     kind: Kind | None = None
+    unseen: Literal["names", "all"] | None = None
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,7 @@ class Predictions(Rows):
     kind: Kind
     idk: bool
     classes: list[str] | None
+    unseen: list[str] = field(default_factory=list)
     _BY_ROW = ("known_labels",)
 
     def at(self, rows: np.ndarray) -> Self:

@@ -12,7 +12,6 @@ import numpy as np
 
 from socrates_fast.predictions import cells, limits
 from socrates_fast.predictions.columns import HEAD_ROWS, Columns
-from socrates_fast.predictions.grids import PART_CELLS
 from socrates_fast.predictions.header import Request
 
 _OFFLINE: dict[str, Any] = {
@@ -52,7 +51,7 @@ def read_parquet(path: Path, request: Request) -> Iterator[Columns]:
                     names, [_unmasked(column) for column in result.fetchnumpy().values()].__getitem__
                 )
                 return
-            size = max(HEAD_ROWS, PART_CELLS * rows // values)
+            size = max(HEAD_ROWS, limits.PART_CELLS * rows // values)
             for first_row in range(0, rows, size):
                 columns = [cells.as_objects(column) for column in zip(*result.fetchmany(size), strict=True)]
                 yield Columns(names, columns.__getitem__, first_row=first_row)
@@ -96,7 +95,8 @@ def read_json_lines(path: Path, request: Request) -> Iterator[Columns]:
         if not names:
             raise ValueError("it is empty")
         size = max(
-            HEAD_ROWS, PART_CELLS // sum(len(cells.items(cell)) + 1 for cell in part[0].values() or [0])
+            HEAD_ROWS,
+            limits.PART_CELLS // sum(len(cells.items(cell)) + 1 for cell in part[0].values() or [0]),
         )
         first_row = 0
         while part:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from socrates_fast.predictions import arrays, cells, doubts, load
+from socrates_fast.predictions import arrays, cells, doubts, limits, load
 from socrates_fast.predictions.columns import Columns
 from socrates_fast.predictions.formats import opening, read_parts
 from socrates_fast.predictions.header import Request
@@ -37,7 +37,7 @@ def _parts(path: Path, reading: Reading) -> Iterator[Columns]:
     if path.suffix.lower() == ".npy":
         values = arrays.map_npy(path)
         if values.ndim < 3 or reading.class_dim is not None:
-            return arrays.row_chunks(values, reading.class_dim, load.CHUNK_BYTES)
+            return arrays.row_chunks(values, reading.class_dim, limits.CHUNK_BYTES)
     return read_parts(path, Request(reading.column_names(), whole=False))
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from socrates_fast.predictions import load, load_predictions, save_predictions, stream_predictions
+from socrates_fast.predictions import limits, load_predictions, save_predictions, stream_predictions
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "predictions.npz"
 LOGITS = np.array([[2, 0, -1], [0, 1, 0.5], [-1, 0, 3]], np.float32)
@@ -161,7 +161,7 @@ def test_any_cut_is_refused_and_no_damage_crashes(suffix, tmp_path):
 
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_chunks_add_up_to_the_file(order, tmp_path, monkeypatch):
-    monkeypatch.setattr(load, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(limits, "CHUNK_BYTES", 1000)
     values = np.random.default_rng(0).normal(size=(100, 3))
     labels = np.arange(100) % 3
     np.save(tmp_path / "x.npy", np.asarray(values, order=order))

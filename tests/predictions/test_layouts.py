@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from socrates_fast.predictions import Reading, load, read_predictions, stream_predictions
+from socrates_fast.predictions import Reading, limits, read_predictions, stream_predictions
 
 pytestmark = pytest.mark.filterwarnings("error")
 TABLES = ["t.csv", "t.tsv", "t.xlsx", "t.parquet", "t.jsonl"]
@@ -301,7 +301,7 @@ def test_tokens_and_pixels(tmp_path, read_back, model, monkeypatch, class_dim, o
     assert_outputs(data, logits, labels)
     assert (data.columns, data.has_views, data.summary.rows) == (3, False, 6)
 
-    monkeypatch.setattr(load, "CHUNK_BYTES", 4000)
+    monkeypatch.setattr(limits, "CHUNK_BYTES", 4000)
     np.save(tmp_path / "x.npy", np.asarray(logits, order=order))
     np.save(tmp_path / "y.npy", np.asarray(labels, order=order))
     reading = Reading(labels=tmp_path / "y.npy", class_dim=class_dim, ignore_index=255)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import socrates_fast as sf
-from socrates_fast.predictions import Reading, grids, load, typed
+from socrates_fast.predictions import Reading, limits
 from socrates_fast.workflows.decisions import apply_selector
 
 CLASSES = ["cat", "dog", "=fox"]
@@ -68,9 +68,8 @@ def test_columns_are_matched_by_name_and_text_stays_text(apply, expected):
 
 @pytest.mark.parametrize("name", ["t.csv", "t.parquet", "t.jsonl", "t.npy"])
 def test_a_file_is_decided_in_parts(apply, expected, monkeypatch, name):
-    monkeypatch.setattr(grids, "PART_CELLS", 100)
-    monkeypatch.setattr(typed, "PART_CELLS", 100)
-    monkeypatch.setattr(load, "CHUNK_BYTES", 10_000)
+    monkeypatch.setattr(limits, "PART_CELLS", 100)
+    monkeypatch.setattr(limits, "CHUNK_BYTES", 10_000)
     write("t.csv", shuffled())
     duckdb.read_csv("t.csv").write_parquet("t.parquet")
     Path("t.jsonl").write_text("".join(json.dumps({"logits": row}) + "\n" for row in LOGITS.tolist()))
@@ -132,7 +131,7 @@ def test_each_token_gets_a_decision(expected):
 
 
 def test_out_is_written_whole_or_not_at_all(cli, expected, monkeypatch):
-    monkeypatch.setattr(grids, "PART_CELLS", 100)
+    monkeypatch.setattr(limits, "PART_CELLS", 100)
     write("t.csv", shuffled())
     status, out, err = cli("apply", "s.json", "t.csv", "--out", "new/d.csv", "--json")
     content = json.loads(out)

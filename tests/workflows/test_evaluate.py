@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import socrates_fast as sf
-from socrates_fast.predictions import load
+from socrates_fast.predictions import limits
 from socrates_fast.workflows import source
 
 
@@ -87,7 +87,7 @@ def test_a_table_gives_the_same_as_the_arrays(report):
 def test_a_large_file_is_read_in_chunks_and_marked(report, cli, monkeypatch):
     exact = report("p.npz")
     monkeypatch.setattr(source, "EXACT_BYTES", 1000)
-    monkeypatch.setattr(load, "CHUNK_BYTES", 4000)
+    monkeypatch.setattr(limits, "CHUNK_BYTES", 4000)
     arguments = ("x.npy", "--labels", "y.npy", "--idk")
     binned = report(*arguments)
     assert (binned["binned"], exact["binned"], binned["n"]) == (True, False, 300)
