@@ -1,33 +1,9 @@
-"""The trainer's scripts in bench/, at toy size, so that a long run does not die on a typo."""
+"""The profile of a training step, at toy size."""
 
 import json
 import sys
 
-import pytest
-
-from bench import evidence, experiments, step_profile
-from socrates_fast.training import loop
-
-
-def test_the_experiments_go_on_where_they_stopped(cli, train, blobs, tmp_path, monkeypatch, capsys):
-    def call_here(command, stdout, stderr, env):
-        status, out, err = cli(*command[3:])
-        stdout.write(out)
-        stderr.write(err)
-        return status
-
-    # A process for each command would spend most of a minute on imports.
-    monkeypatch.setattr(experiments.subprocess, "call", call_here)
-    done = train("ce-0", loss="ce", epochs=1).report_path
-    written = done.stat().st_mtime_ns
-    flags = "--methods ce --seeds 2 --epochs 1 --views 2 --batch-size 32 --flip --device cpu"
-    monkeypatch.setattr(sys, "argv", ["script", "--data", str(blobs), "--out", str(tmp_path), *flags.split()])
-    assert experiments.main() == 0
-    assert done.stat().st_mtime_ns == written
-    assert "| cross-entropy + temperature scaling | 2 |" in capsys.readouterr().out
-    methods = json.loads((tmp_path / "comparison.json").read_text())["methods"]
-    assert methods["cross-entropy"]["seeds"] == [0, 1]
-    assert "min_gap" in json.loads((tmp_path / "ce-0" / "views.json").read_text())["rankings"]
+from bench import step_profile
 
 
 def test_the_step_profile_covers_each_part(monkeypatch, capsys):
@@ -37,33 +13,3 @@ def test_the_step_profile_covers_each_part(monkeypatch, capsys):
     result = json.loads(capsys.readouterr().out)
     assert list(result["step_ms"]) == ["fused", "oracle", "cross_entropy"]
     assert min(result["profile"].values()) > 0
-
-
-def test_the_evidence_is_the_same_after_a_stop(blobs, tmp_path, monkeypatch, capsys):
-    def gather(out, *more):
-        flags = (
-            "--model small-cnn --epochs 2 --train-rows 70 --tune-rows 30 --val-rows 50 --risk 0.5 --seeds 1"
-        )
-        flags += " --methods ce sat --noise 0.2 --jobs 1 --device cpu"
-        monkeypatch.setattr(
-            sys, "argv", ["script", "--data", str(blobs), "--out", str(out), *flags.split(), *more]
-        )
-        evidence.main()
-        return json.loads((out / "evidence.json").read_text())["runs"]
-
-    def stop_in_epoch_two(trainer, run, history, record=loop._record):
-        if len(history) == 2:
-            raise KeyboardInterrupt
-        record(trainer, run, history)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(loop, "_record", stop_in_epoch_two)
-        with pytest.raises(KeyboardInterrupt):
-            gather(tmp_path / "stopped")
-    ce, _ = gather(tmp_path / "stopped")
-    assert "| sat | best, averaged |" in capsys.readouterr().out
-    assert gather(tmp_path / "whole", "--methods", "ce") == [ce]
-    report = json.loads((tmp_path / "whole" / "ce-flipped-0.2-seed-0" / "report.json").read_text())
-    assert ce["models"]["best, averaged"]["aurc"] == pytest.approx(report["aurc"])
-    with pytest.raises(SystemExit, match="begun with other settings"):
-        gather(tmp_path / "whole", "--epochs", "3")

@@ -1,6 +1,6 @@
 """Train every method with several seeds on one data set, then compare them.
 
-    python bench/experiments.py --data cifar10 --out runs/cifar10 --jobs 2 --views 25
+    python -m experiments.methods --data cifar10 --out runs/cifar10 --jobs 2 --views 25
 
 Flags that it does not know go to `socrates-fast train`. Run it again to go on where it stopped.
 Beside the runs it writes comparison.md, comparison.json and plots/, and with --views the scores of each

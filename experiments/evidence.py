@@ -1,6 +1,6 @@
 """Which loss to use when: a network that can memorise its training set, with clean and flipped labels.
 
-    python bench/evidence.py --data cifar10 --out runs/evidence
+    python -m experiments.evidence --data cifar10 --out runs/evidence
 
 Run it again to go on where it stopped. It prints Markdown, and writes that and the JSON beside the runs.
 
@@ -24,10 +24,9 @@ import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
 
 import socrates_fast as sf
+from socrates_fast import workflows
 from socrates_fast.runs.run import Run
-from socrates_fast.runs.tables import Table
 from socrates_fast.storage import atomic, write_json
-from socrates_fast.training import loop
 from socrates_fast.training.data import load_data
 from socrates_fast.training.data.splits import Split
 from socrates_fast.training.inference import predict_split
@@ -35,6 +34,7 @@ from socrates_fast.training.models import Classifier
 from socrates_fast.training.recipes import configure
 from socrates_fast.training.state import kept_epoch
 from socrates_fast.training.world import World
+from socrates_fast.workflows.compare.tables import Table
 
 METHODS = {
     "ce": {"loss": "ce"},
@@ -80,7 +80,7 @@ class PlainModel:
     def __init__(self) -> None:
         self.splits: dict[str, Split] = {}
 
-    def __call__(self, epoch: loop.Epoch) -> None:
+    def __call__(self, epoch: workflows.Epoch) -> None:
         run = epoch.run
         self.splits = self.splits or {name: run.split(name) for name in ("train", "tune")}
         train, tune = self.splits.values()
@@ -140,7 +140,7 @@ def result_of(options: argparse.Namespace, case: tuple[int, float, str]) -> dict
     seed, noise, method = case
     folder = options.out / f"{method}-flipped-{noise:g}-seed-{seed}"
     if not (path := folder / "evidence.json").exists():
-        run, _ = loop.train(
+        run, _ = workflows.train(
             folder,
             resume=folder.exists(),
             on_epoch=PlainModel(),
