@@ -78,6 +78,35 @@ def test_the_papers_examples():
     assert loss.tolist() == pytest.approx([0.00094824, 0.10676137, 0.08664340], abs=5e-9)
 
 
+# Three visits to sample 34, whose label is 7, in a run of the authors' code (sandruskyi/SocratesLoss, commit
+# b2ec9ac) in float64, at gamma 2 and momentum 0.9. Each has the float32 logits that went in, the gradient of
+# a mean over 32 rows at the columns 0, 1, 6, 7 and idk, and the target after the step.
+# fmt: off
+AUTHORS_STEPS = [
+    ([2.1070235, -0.8571606, -2.603435, -1.2633106, 1.197874, 2.693627, 2.976395, 1.5270479, -3.1223543,
+      -0.5699617, -0.036820687],
+     [0.00510186129, 0.000263269074, 0.0156957122, -0.0324759043, -0.000412299363], 0.9088661435),
+    ([0.07206777, 0.38050735, -0.6402527, 1.844326, -2.5973141, -0.20075123, 3.4074538, 0.2153465,
+      -0.17395902, 1.8812733, -0.3691645],
+     [0.00041683315, 0.000567434659, 0.0255359404, -0.0291872163, -0.00320727655], 0.8205049591),
+    ([-1.0172087, 5.491855, 3.3585024, 1.9730953, -0.92794096, -1.7859075, 3.1550746, 1.4347174, -1.6179758,
+      -3.273485, -3.695379],
+     [-3.03351437e-05, 0.0384783775, -0.00196764011, -0.0271472565, -0.0062511499], 0.7398199927),
+]
+# fmt: on
+
+
+def test_each_backend_follows_one_sample_through_the_authors_code(backend, device):
+    dtype, tolerance = (torch.float64, 1e-8) if backend == "reference" else (torch.float32, 1e-5)
+    t = torch.ones(1, dtype=dtype, device=device)
+    label = torch.tensor([7], device=device)
+    for row, gradient, target in AUTHORS_STEPS:
+        logits = torch.tensor([row]).to(device, dtype).requires_grad_()
+        (sf.socrates_loss(logits, label, t, variant="authors", backend=backend) / 32).backward()
+        assert logits.grad[0, [0, 1, 6, 7, 10]].tolist() == pytest.approx(gradient, abs=tolerance / 32)
+        assert t.item() == pytest.approx(target, abs=tolerance)
+
+
 def replay_the_authors(folder, function, dtype, device="cpu"):
     """Yield the errors of the loss, the gradient and the targets at each step of their code."""
     with np.load(folder / "authors-loss.npz") as file:
