@@ -1,9 +1,9 @@
-# demo, test, lint, bench and sanitize set up .venv themselves. gpu uses the environment that it finds.
+# demo, test, lint, docs, bench and sanitize set up .venv themselves. gpu uses the environment that it finds.
 PYTHON ?= python3
 BIN := .venv/bin
 CPP := $(wildcard kernels/socrates_kernels/cpu/*.h kernels/socrates_kernels/cpu/*.cpp)
 
-.PHONY: demo test lint bench sanitize gpu
+.PHONY: demo test lint docs bench sanitize gpu
 
 .venv/installed: pyproject.toml setup.py $(CPP)
 	$(PYTHON) -m venv .venv
@@ -33,8 +33,13 @@ test: .venv/installed-dev .venv/triton-3.6
 lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run -Werror $(CPP)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
+	@echo "The manual is at build/docs/index.html"
 
 bench: .venv/installed-dev
 	$(BIN)/python -m bench.speed --out bench/results/cpu.json

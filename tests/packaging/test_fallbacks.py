@@ -54,7 +54,9 @@ def test_the_sdist_has_every_source_and_the_wheel_only_the_packages(built):
         assert files("kernels", ".h", ".cpp") <= {name.partition("/")[2] for name in sdist.getnames()}
     with zipfile.ZipFile(next(built.glob("*.whl"))) as wheel:
         installed = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    sources = files("socrates_fast", ".py", ".typed") | files("kernels", ".py", ".typed")
+    sources = files("socrates_fast", ".py", ".typed", ".html", ".css", ".jinja") | files(
+        "kernels", ".py", ".typed"
+    )
     assert installed == {name.removeprefix("kernels/") for name in sources}
     assert {"socrates_fast/py.typed", "socrates_kernels/py.typed"} <= installed
 
