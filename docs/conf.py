@@ -1,0 +1,26 @@
+"""Sphinx builds the site from the Markdown that GitHub shows, and the API reference from the docstrings."""
+
+import socrates_fast
+
+project = "socrates-fast"
+release = socrates_fast.__version__
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx.ext.viewcode"]
+
+html_theme = "furo"
+html_title = f"{project} {release}"
+html_show_copyright = False
+myst_heading_anchors = 4
+
+default_role = "code"
+add_module_names = False
+toc_object_entries_show_parents = "hide"
+autodoc_member_order = "bysource"
+autodoc_typehints = "description"
+autodoc_typehints_description_target = "documented_params"
+autodoc_inherit_docstrings = False
+# A class shows what it inherits from this package, and not from these.
+_FOREIGN = "Module,Dataset,Trainer,Callback,Metric,BaseEstimator,ClassifierMixin,BaseException,tuple"
+autodoc_default_options = {"members": True, "inherited-members": _FOREIGN}
+napoleon_numpy_docstring = False
+napoleon_use_ivar = True
+napoleon_use_rtype = False
