@@ -10,9 +10,9 @@ html_theme = "furo"
 html_title = f"{project} {release}"
 html_show_copyright = False
 myst_heading_anchors = 4
+smartquotes = False  # It would turn the hyphens of a flag into a dash.
 
 default_role = "code"
-add_module_names = False
 toc_object_entries_show_parents = "hide"
 autodoc_member_order = "bysource"
 autodoc_typehints = "description"
@@ -20,7 +20,7 @@ autodoc_typehints_description_target = "documented_params"
 autodoc_inherit_docstrings = False
 # A class shows what it inherits from this package, and not from these.
 _FOREIGN = "Module,Dataset,Trainer,Callback,Metric,BaseEstimator,ClassifierMixin,BaseException,tuple"
-autodoc_default_options = {"members": True, "inherited-members": _FOREIGN}
+autodoc_default_options = {"members": True, "inherited-members": _FOREIGN, "exclude-members": "extra_repr"}
 napoleon_numpy_docstring = False
 napoleon_use_ivar = True
 napoleon_use_rtype = False
