@@ -1,1 +1,1 @@
-"""Glue for other libraries' training loops. Each module imports its library, so this file imports none."""
+"""Adapters for other libraries. Each module imports its own library, so this file imports none."""

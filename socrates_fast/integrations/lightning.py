@@ -1,4 +1,4 @@
-"""A Lightning callback that gives the losses their epoch and keeps their running targets right."""
+"""A Lightning callback that tells the losses the epoch and merges their running targets across ranks."""
 
 import warnings
 from typing import Any
@@ -9,36 +9,68 @@ from socrates_fast.losses import GamblersLoss, SATLoss, SocratesLoss
 
 
 class SocratesCallback(Callback):
-    """Looks after every `SocratesLoss`, `SATLoss` and `GamblersLoss` that is part of the LightningModule.
+    """Call `set_epoch` and `sync` on each `SocratesLoss`, `SATLoss` and `GamblersLoss` in a LightningModule.
 
-    It calls `set_epoch`, and merges the ranks' running targets after each epoch and into each checkpoint,
-    also one taken within an epoch. The targets are saved and restored with the module's own state.
+    The ranks' running targets are merged after each epoch and before each checkpoint, also one taken within
+    an epoch. They are saved and restored with the module's own state, and stay float32 at any precision.
+
+    Example:
+        >>> trainer = Trainer(callbacks=[SocratesCallback()], logger=False)
     """
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Check that the module has such a loss.
+
+        Args:
+            trainer: Lightning's trainer.
+            pl_module: The module being trained.
+
+        Raises:
+            ValueError: If none of its attributes is one of these losses.
+        """
         if not _losses(pl_module):
             raise ValueError(
                 f"SocratesCallback found no SocratesLoss, SATLoss or GamblersLoss in "
                 f"{type(pl_module).__name__}; make the loss an attribute of the module"
             )
-        # Lightning takes the state_dict before any hook can sync. `on_save_checkpoint` then mends it.
+        # Lightning takes the state_dict before any hook can sync. `on_save_checkpoint` syncs it in place.
         warnings.filterwarnings("ignore", "this state_dict holds only this rank's updates")
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        """Tell the losses the epoch, at its first batch.
+
+        Args:
+            trainer: Lightning's trainer.
+            pl_module: The module being trained.
+            batch: Not used.
+            batch_idx: The batch's number within the epoch.
+        """
         # Not `on_train_epoch_start`, which Lightning skips after a resume from an epoch's last step.
         if batch_idx == 0:
             for criterion in _losses(pl_module):
                 criterion.set_epoch(trainer.current_epoch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Merge the ranks' running targets.
+
+        Args:
+            trainer: Lightning's trainer.
+            pl_module: The module being trained.
+        """
         _sync(pl_module)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        # Every rank gets here, and the checkpoint shares the targets' memory.
+        """Merge the ranks' running targets into a checkpoint. Lightning calls this on every rank.
+
+        Args:
+            trainer: Lightning's trainer.
+            pl_module: The module being trained.
+            checkpoint: What is about to be saved. It shares the targets' memory, so it sees the merge.
+        """
         _sync(pl_module)
 
 

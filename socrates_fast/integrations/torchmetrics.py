@@ -20,12 +20,29 @@ _CPU = torch.device("cpu")
 class MeterMetric(Metric):
     """Accuracy, calibration and risk-coverage over batches and ranks, in constant memory.
 
-    `compute` gives a dictionary of figures, or only the one that `figure` names, which is what Lightning's
-    `self.log` takes. Figures are NaN before any row. The other arguments are `Meter`'s, and `Metric`'s.
+    It keeps bins and no rows, as a `Meter` does, so AURC is binned.
 
-    >>> metric = MeterMetric(idk=False, figure="accuracy")
-    >>> metric(torch.tensor([[2.0, 0], [0, 2]]), torch.tensor([0, 0]))
-    tensor(0.5000)
+    Args:
+        idk: Whether the last column is an idk output.
+        figure: The one figure that `compute` returns, which is what Lightning's `self.log` takes. With None
+            it returns a dictionary of `accuracy`, `ece`, `mce`, `nll`, `brier`, `aurc`, `excess_aurc` and
+            `augrc`, and with idk also `mean_idk`, `accuracy_with_idk`, `ece_with_idk` and `mce_with_idk`.
+        bins: The number of calibration bins.
+        resolution: The number of bins of the risk-coverage curve.
+        kind: Whether the predictions are "logits" or "probs".
+        temperature: What the logits are divided by.
+        class_dim: The dimension that holds the classes.
+        ignore_index: A label whose rows are left out.
+        backend: "auto", "triton", "cpu" or "reference".
+        **options: Those of `torchmetrics.Metric`.
+
+    Raises:
+        ValueError: If `figure` is none of those names.
+
+    Example:
+        >>> metric = MeterMetric(idk=False, figure="accuracy")
+        >>> metric(torch.tensor([[2.0, 0], [0, 2]]), torch.tensor([0, 0]))
+        tensor(0.5000)
     """
 
     is_differentiable = False
@@ -53,22 +70,32 @@ class MeterMetric(Metric):
         self.figure = figure
         settings: dict[str, Any] = {"idk": bool(idk), "bins": bins, "resolution": resolution, "kind": kind}
         settings |= {"temperature": float(temperature), "class_dim": class_dim, "ignore_index": ignore_index}
-        self._meter = _Borrowing(**settings, backend=backend)
-        # Whole numbers, so that no cast of the module can round them.
+        self._meter = _MeterOnState(**settings, backend=backend)
+        # The bins are stored as integers, so that casting the module to half precision cannot round them.
         self.add_state("words", self._meter.empty().words, dist_reduce_fx=self._meter.total)
-        # A MetricCollection lets metrics share their state if it is equal after one batch. This tells apart
-        # those that only a later batch would.
+        # A MetricCollection merges metrics whose states are equal after the first batch. This checksum keeps
+        # metrics with different settings apart.
         checksum = zlib.crc32(repr(settings).encode()).to_bytes(4)
         self.add_state("settings", torch.tensor(list(checksum)), dist_reduce_fx="max")
 
     def update(self, preds: Tensor, target: Tensor) -> None:
-        """Add a batch of logits, or of probabilities, and its labels."""
+        """Add a batch.
+
+        Args:
+            preds: Logits or probabilities, of shape (N, C), or with more dimensions for tokens or pixels.
+            target: Integer labels, of the shape of `preds` without its classes.
+        """
         words = self.words.to(tally_device(preds.device))
-        self._meter.over(words).update(preds, target)
+        self._meter.using(words).update(preds, target)
         self.words = words.to(self.words.device)
 
     def compute(self) -> dict[str, Tensor] | Tensor:
-        report = self._meter.over(self.words.cpu()).compute() if self.words.any() else None
+        """Compute the figures over the rows of every rank. Every rank must call it.
+
+        Returns:
+            The scalar that `figure` names, or a dictionary of all. They are NaN before the first row.
+        """
+        report = self._meter.using(self.words.cpu()).compute() if self.words.any() else None
         values = {
             name: torch.tensor(torch.nan if report is None else getattr(report, name), device=self.device)
             for name in ([self.figure] if self.figure else self._figures)
@@ -76,18 +103,22 @@ class MeterMetric(Metric):
         return values[self.figure] if self.figure else values
 
     def report(self) -> Report:
-        """The whole report, of every rank's rows. Like `compute`, it is a collective."""
+        """Compute the whole report over the rows of every rank. Every rank must call it.
+
+        Returns:
+            The `Report`, with its calibration bins and curves.
+        """
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            return self._meter.over(self.words.cpu().clone()).compute()
+            return self._meter.using(self.words.cpu().clone()).compute()
 
 
-class _Borrowing(Meter):
+class _MeterOnState(Meter):
     """A meter whose bins belong to torchmetrics, which resets, copies and gathers them."""
 
     def empty(self) -> Tally:
         return self._zeros(_CPU)
 
-    def over(self, words: Tensor) -> Meter:
+    def using(self, words: Tensor) -> Meter:
         self._own = {words.device: self._synced._replace(words=words)}
         self._rows = 0
         return self
