@@ -1,13 +1,9 @@
-"""Count the Python that a step runs before its launches on a GPU. It needs none: the launch is stubbed out.
+"""Time the host's work for one step on the Triton backend. It needs no GPU: the launches are stubbed out.
 
-    python bench/launch_cost.py
-
-Any installed version runs this file. It counts the bytecode instructions of a forward and backward pass,
-and times them.
+python bench/launch_cost.py
 """
 
 import os
-import sys
 import time
 from collections.abc import Callable
 from statistics import median
@@ -20,21 +16,6 @@ os.environ["TRITON_INTERPRET"] = "1"  # So that the Triton backend takes CPU ten
 import socrates_fast as sf
 from socrates_kernels import gpu
 from socrates_kernels.gpu import launch
-
-
-def instructions(step: Callable[[], None], within: str) -> int:
-    count = 0
-
-    def trace(frame, event, _):
-        nonlocal count
-        frame.f_trace_opcodes = True
-        count += event == "opcode" and within in frame.f_code.co_filename
-        return trace
-
-    sys.settrace(trace)
-    step()
-    sys.settrace(None)
-    return count
 
 
 def microseconds(step: Callable[[], None], calls: int = 200) -> float:
@@ -58,11 +39,7 @@ def measure(rows: int, columns: int) -> None:
         logits.grad = None
 
     step()
-    counts = [instructions(step, package) for package in ("socrates_", "socrates_kernels")]
-    print(
-        f"{rows}×{columns}: {counts[0]} instructions, {counts[1]} of them in the launchers; "
-        f"{microseconds(step):.0f} µs with torch's own work"
-    )
+    print(f"{rows}×{columns}: {microseconds(step):.0f} µs, torch's own work included")
 
 
 if __name__ == "__main__":

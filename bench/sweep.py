@@ -12,12 +12,14 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
+from statistics import median
 from unittest.mock import patch
 
 import torch
 
 import socrates_fast as sf
-from socrates_fast.benchmarking import batch, interleave, machine, replayed
+from socrates_fast.benchmarking import batch, machine, take_turns
+from socrates_fast.benchmarking.timing import replayed
 from socrates_fast.verification.findings import TOLERANCES, relative_error
 from socrates_kernels.gpu import GpuKernels, plans, shapes
 from socrates_kernels.gpu.shapes import Shape
@@ -58,13 +60,13 @@ CANDIDATES = {"LOSS": _SCAN, "SCORES": {1001: _SCAN[1001], 32001: _SCAN[32001]},
 
 @contextmanager
 def only(table: str, shape: Shape) -> Iterator[None]:
-    """With this launch shape for every width."""
+    """Within this block, use one launch shape for every width."""
     try:
         with patch.object(shapes, table, [shape]), patch.object(shapes, "ONE_PROGRAM", [Shape(0, 0, 0, 0)]):
-            plans.forget()
+            plans.clear_cache()
             yield
     finally:
-        plans.forget()
+        plans.clear_cache()
 
 
 def job(table: str, shape: Shape, logits: torch.Tensor, labels: torch.Tensor) -> Callable[[], object]:
@@ -123,10 +125,8 @@ def main() -> None:
         logits, labels = batch(2 if options.tiny else ELEMENTS // width, width, dtype, DEVICE)
         calls = {"{}×{}/{}".format(*shape[1:]): job(table, shape, logits, labels) for shape in listed}
         moved = logits.nbytes * (2 if table == "GRADIENT" else 1)
-        rates = {
-            name: round(moved / time / 1e9)
-            for name, time in interleave(calls, 1 if options.tiny else 3).items()
-        }
+        turns = take_turns(calls, 1 if options.tiny else 3)
+        rates = {name: round(moved / median(times) / 1e9) for name, times in turns.items()}
         results.append({"table": table, "width": width, "dtype": str(dtype), "GB/s": rates})
         print(table, width, dtype, *(f"{name}: {rate}" for name, rate in rates.items()), sep="  ", flush=True)
     if options.out is not None:

@@ -50,7 +50,22 @@ if _reason := _why_no_triton():
 
 
 def backend_for(tensor: Tensor) -> Resolved:
-    """The backend that `backend="auto"` picks for these logits."""
+    """Return the backend that `backend="auto"` picks for these logits.
+
+    Where the kernels for their device are not installed, the first call warns and names the cause.
+
+    Args:
+        tensor: The logits. Only their device, dtype and type matter.
+
+    Returns:
+        `"triton"` on a GPU and `"cpu"` on a CPU. `"reference"`, the plain PyTorch version, for float64, for
+        other devices, and where those kernels are missing.
+
+    Example:
+        >>> import torch
+        >>> backend_for(torch.zeros(2, 3, dtype=torch.float64))
+        'reference'
+    """
     name: Resolved = "cpu" if tensor.is_cpu else "triton" if tensor.is_cuda else "reference"
     if tensor.dtype not in DTYPES:
         return "reference"
@@ -63,17 +78,18 @@ def backend_for(tensor: Tensor) -> Resolved:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Whether a kernel may take its address. While compiling, a stand-in speaks for a plain tensor."""
+    """Whether a kernel may read the tensor's memory. The fake tensors of `torch.compile` count as real."""
     return torch.compiler.is_compiling() or has_own_memory(tensor)
 
 
 def check_backend(backend: str) -> None:
+    """Raise a `ValueError` for a name that is no backend."""
     if backend not in _NAMES:
         raise ValueError(f"backend is {backend!r}; it must be one of {', '.join(_NAMES)}")
 
 
 def resolve(backend: Backend, tensor: Tensor) -> Resolved:
-    """The backend that will run. One asked for by name runs or raises."""
+    """Return the backend that will run. One that is named, and cannot run, is a `ValueError`."""
     if backend == "auto":
         return backend_for(tensor)
     check_backend(backend)
@@ -83,17 +99,18 @@ def resolve(backend: Backend, tensor: Tensor) -> Resolved:
 
 
 def resolve_rows(backend: Backend, rows: Tensor) -> Resolved:
-    """`resolve` for the rows at hand. With none, or a single column, there is nothing to launch."""
+    """As `resolve`, but the oracle takes logits with no rows or one column, which no kernel does."""
     name = resolve(backend, rows)
     return name if rows.numel() and rows.shape[1] > 1 else "reference"
 
 
 def takes_dtype(backend: Resolved, dtype: torch.dtype) -> bool:
+    """Whether the backend computes on logits of this dtype."""
     return dtype in DTYPES or backend == "reference"
 
 
 def obstacle_to(backend: Resolved, tensor: Tensor) -> str | None:
-    """Why `backend` cannot run on this tensor, if it cannot."""
+    """Return why `backend` cannot run on this tensor, or None if it can."""
     if backend == "reference":
         return None
     if backend in _missing:
@@ -110,7 +127,7 @@ def obstacle_to(backend: Resolved, tensor: Tensor) -> str | None:
 
 
 def kernels(backend: str) -> Kernels:
-    """A backend by its resolved name. Triton is imported on first use, which takes half a second."""
+    """Return a backend by its resolved name. Triton is imported on first use, which takes half a second."""
     if backend not in _loaded:
         from socrates_kernels.gpu import GpuKernels
 
@@ -119,5 +136,5 @@ def kernels(backend: str) -> Kernels:
 
 
 def cpu_kernels_for(tensor: Tensor) -> "CpuKernels | None":
-    """The C++ kernels if they can read `tensor`, for the one step that only they offer."""
+    """Return the C++ kernels if they can read `tensor`. Only they can merge a curve's sorted keys."""
     return None if obstacle_to("cpu", tensor) else cast("CpuKernels", _loaded["cpu"])

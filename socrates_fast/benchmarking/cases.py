@@ -24,7 +24,17 @@ DEFAULT_SHAPES = {
 
 @dataclass(frozen=True)
 class Case:
-    """A head's logits come from hidden states of `width`. With no `contenders`, a job has its usual ones."""
+    """One thing to time.
+
+    Attributes:
+        job: `"loss"`, `"head"`, `"ece"` or `"curve"`.
+        shape: The logits' shape, idk included.
+        dtype: Their dtype.
+        loss: The name of the loss.
+        class_dim: The dimension of the classes.
+        width: For a head, the width of its hidden states.
+        contenders: The names of what to time. By default, the job's usual ones.
+    """
 
     job: str
     shape: tuple[int, ...]
@@ -59,19 +69,22 @@ class Case:
 
     @property
     def columns(self) -> int:
+        """The outputs of a row, idk included."""
         return self.shape[self.class_dim]
 
     @property
     def elements(self) -> int:
+        """The number of logits."""
         return math.prod(self.shape)
 
     @property
     def rows(self) -> int:
-        """Samples, tokens or pixels."""
+        """The number of samples, tokens or pixels."""
         return self.elements // self.columns
 
     @property
     def classes_last(self) -> bool:
+        """Whether the classes are the last dimension."""
         return self.class_dim in (-1, len(self.shape) - 1)
 
     @property
@@ -92,7 +105,7 @@ def cases_for(
     metrics: bool = False,
     class_dim: int | None = None,
 ) -> list[Case]:
-    """The loss at each shape or, in its place, a head of width `head` and the metrics."""
+    """Return the cases that `benchmark`'s arguments of the same names ask for."""
     jobs = [*(["head"] if head is not None else []), *(["ece", "curve"] if metrics else [])] or ["loss"]
     if class_dim is None:
         class_dim = 1 if head is None else -1

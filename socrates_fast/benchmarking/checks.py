@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from socrates_fast.benchmarking.formulas import Formula
 from socrates_fast.verification.findings import TOLERANCES, relative_error
+from socrates_fast.verification.losses import ENTRIES, oracle_loss
 
 _CHUNK_ELEMENTS = {"cpu": 1 << 17, "cuda": 1 << 25}
 _HEAD_CHUNK_ROWS = 256  # Fewer would make the float64 products slow.
@@ -19,18 +19,19 @@ class WrongResult(ArithmeticError):
 
 
 def require(what: str, error: float, tolerance: float) -> float:
+    """Return the error if it is within the tolerance, and otherwise raise `WrongResult`."""
     if not error <= tolerance:
         raise WrongResult(f"{what} is off by {error:.3g}, and the tolerance is {tolerance:g}")
     return error
 
 
 class _Expected:
-    """The oracle's side of one call of `criterion`, a few rows at a time. It must be made before the call."""
+    """The oracle's results for one call of `criterion`. Make it before the call: it sets the targets."""
 
     def __init__(
-        self, formula: Formula, criterion: Any, labels: Tensor, index: Tensor | None, dtype: torch.dtype
+        self, name: str, criterion: Any, labels: Tensor, index: Tensor | None, dtype: torch.dtype
     ) -> None:
-        self.formula = formula
+        self.name = name
         self.criterion = criterion
         self.labels = labels
         self.scale = len(labels) if dtype == torch.float16 else 1  # A mean's gradient would underflow.
@@ -39,27 +40,28 @@ class _Expected:
         self.row_index = None
         if index is not None:
             self.row_index = index.flatten().repeat_interleave(len(labels) // index.numel())
-            # Targets that differ show a row that read another's.
-            self.before = criterion.targets.copy_(
-                torch.linspace(0.1, 1, len(criterion.targets), device=labels.device)
-            ).double()
+            # With targets that all differ, a row that read the wrong one shows.
+            self.before = criterion.targets.copy_(torch.linspace(0.1, 1, len(criterion.targets))).double()
             self.row_targets = self.before[self.row_index]
 
     def gradients(self, logits: Tensor, first_row: int = 0) -> Iterator[tuple[slice, Tensor]]:
-        """Some rows of `logits`, and the gradient of the scaled loss there."""
+        """Yield a few rows at a time, as a slice of `logits` and the scaled loss's gradient there."""
         step = max(1, _CHUNK_ELEMENTS[logits.device.type] // logits.shape[1])
         for start in range(0, len(logits), step):
             z = logits[start : start + step].detach().double().requires_grad_()
             rows = slice(first_row + start, first_row + start + len(z))
-            state = [self.row_targets[rows]] if self.formula.entry.has_targets else []
-            loss = self.formula.oracle(
-                z, self.labels[rows], *state, label_smoothing=self.criterion.label_smoothing, reduction="sum"
+            state = [self.row_targets[rows]] if ENTRIES[self.name].has_targets else []
+            loss = oracle_loss(
+                self.name,
+                z,
+                self.labels[rows],
+                *state,
+                label_smoothing=self.criterion.label_smoothing,
+                reduction="sum",
             )
             self.loss += loss.detach()
-            yield (
-                slice(start, start + step),
-                torch.autograd.grad(loss * (self.scale / len(self.labels)), z)[0],
-            )
+            (gradient,) = torch.autograd.grad(loss * (self.scale / len(self.labels)), z)
+            yield slice(start, start + step), gradient
 
     def require_loss_and_targets(self, loss: Tensor, tolerance: float) -> None:
         require("the loss", relative_error(loss, self.loss / len(self.labels)), tolerance)
@@ -70,16 +72,14 @@ class _Expected:
             require("a target", relative_error(self.criterion.targets, after), tolerance)
 
 
-def check_loss(
-    formula: Formula, criterion: Any, logits: Tensor, labels: Tensor, index: Tensor | None
-) -> float:
+def check_loss(name: str, criterion: Any, logits: Tensor, labels: Tensor, index: Tensor | None) -> float:
     """Check the loss, the targets and the gradient of every row, and return the gradient's error."""
 
     def as_rows(values: Tensor) -> Tensor:
         return values.movedim(criterion.class_dim, -1).flatten(0, -2)
 
     row_labels = as_rows(labels) if labels.is_floating_point() else labels.flatten()
-    expected = _Expected(formula, criterion, row_labels, index, logits.dtype)
+    expected = _Expected(name, criterion, row_labels, index, logits.dtype)
     leaf = logits.detach().requires_grad_()
     loss = criterion(leaf.clone(), labels, index)  # Nothing holds the clone, so it may be overwritten.
     gradient = as_rows(torch.autograd.grad(loss * expected.scale, leaf)[0])
@@ -95,10 +95,10 @@ def check_loss(
 
 
 def check_head(
-    formula: Formula, criterion: Any, hidden: Tensor, weight: Tensor, labels: Tensor, index: Tensor | None
+    name: str, criterion: Any, hidden: Tensor, weight: Tensor, labels: Tensor, index: Tensor | None
 ) -> float:
     """The same for `criterion.linear`. Its logits have the inputs' dtype, which sets the tolerance."""
-    expected = _Expected(formula, criterion, labels.flatten(), index, weight.dtype)
+    expected = _Expected(name, criterion, labels.flatten(), index, weight.dtype)
     loss = criterion.linear(hidden, weight, labels, index)
     gradients = torch.autograd.grad(loss * expected.scale, (hidden, weight))
 

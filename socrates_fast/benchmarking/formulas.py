@@ -3,18 +3,14 @@
 The oracle is written for accuracy, and would be too easy a rival.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from socrates_fast import losses, reference
-from socrates_fast.loss_table import LOSSES, LossEntry
 
-
-class Columns(NamedTuple):
+class _Columns(NamedTuple):
     """ln p of every column, of the label's and of idk's. The last two keep the class dimension."""
 
     log_p: Tensor
@@ -22,13 +18,13 @@ class Columns(NamedTuple):
     log_u: Tensor
 
 
-def _columns(logits: Tensor, labels: Tensor, dim: int) -> Columns:
+def _columns(logits: Tensor, labels: Tensor, dim: int) -> _Columns:
     log_p = logits.log_softmax(dim, dtype=torch.float32)
-    return Columns(log_p, log_p.gather(dim, labels.unsqueeze(dim)), log_p.narrow(dim, -1, 1))
+    return _Columns(log_p, log_p.gather(dim, labels.unsqueeze(dim)), log_p.narrow(dim, -1, 1))
 
 
 def _move(targets: Tensor, index: Tensor, source: Tensor) -> Tensor:
-    """Each row's moved target. A sample keeps the mean over its positions."""
+    """Return each row's moved target, and store each sample's mean of them."""
     t = targets[index].view(-1, *[1] * (source.ndim - 1)).lerp(source, 0.1)
     targets[index] = t[:, 0] if t.ndim == 2 else t.flatten(1).mean(1)
     return t
@@ -61,35 +57,27 @@ def _focal(logits: Tensor, labels: Tensor, dim: int, targets: Tensor, index: Ten
     return -((1 - log_y.exp()) ** 2 * log_y).mean()
 
 
-class Formula(NamedTuple):
-    """A loss of the table at its default settings, as plain PyTorch and as this package's module."""
-
-    entry: LossEntry
-    eager: Callable[[Tensor, Tensor, int, Tensor, Tensor], Tensor]
-    module: Any
-
-    @property
-    def oracle(self) -> Callable[..., Tensor]:
-        return getattr(reference, str(self.entry.function))
+def _cross_entropy(logits: Tensor, labels: Tensor, dim: int, targets: Tensor, index: Tensor) -> Tensor:
+    return cross_entropy(logits, labels, dim)
 
 
+# Each at its default settings. They take the logits, the labels, the class dimension, targets and an index.
 FORMULAS = {
-    name: Formula(LOSSES[name], eager, module)
-    for name, eager, module in [
-        ("socrates", _socrates, losses.SocratesLoss),
-        ("sat", _sat, losses.SATLoss),
-        ("gamblers", _gamblers, losses.GamblersLoss),
-        ("focal", _focal, losses.FocalLoss),
-    ]
+    "socrates": _socrates,
+    "sat": _sat,
+    "gamblers": _gamblers,
+    "focal": _focal,
+    "cross-entropy": _cross_entropy,
 }
 
 
 def classes_second(logits: Tensor, labels: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """Views in the shape that torch's own functions take. Tokens become rows, on which those are fastest."""
+    """Return views in the shape that torch's own functions take. Tokens become rows, which is fastest."""
     if logits.ndim > 2 and dim in (-1, logits.ndim - 1):
         return logits.flatten(0, -2), labels.flatten()
     return logits if dim in (1, -1) else logits.movedim(dim, 1), labels
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, dim: int) -> Tensor:
+    """`F.cross_entropy` with the classes at any dimension."""
     return F.cross_entropy(*classes_second(logits, labels, dim))

@@ -10,15 +10,16 @@ from torch import Tensor
 from socrates_fast.backends import Backend
 from socrates_fast.benchmarking.cases import Case
 from socrates_fast.benchmarking.checks import check_head
-from socrates_fast.benchmarking.formulas import cross_entropy
+from socrates_fast.benchmarking.formulas import FORMULAS, cross_entropy
 from socrates_fast.benchmarking.inputs import head_inputs, shuffled
 from socrates_fast.benchmarking.job import Job, Unavailable
 from socrates_fast.benchmarking.timing import Call
 
 
 class HeadJob(Job):
-    """Both the hidden states and the weight get a gradient."""
+    """A linear layer and its loss. Both the hidden states and the weight get a gradient."""
 
+    TITLE = "{} loss and its head"
     TITLES: ClassVar = {
         "fused": "Fused head",
         "unfused": "F.linear, fused loss",
@@ -46,7 +47,7 @@ class HeadJob(Job):
     def fused(self) -> Call:
         criterion, index = self._criterion(self.index)
         inputs = (self.hidden, self.weight, self.labels, index)
-        self.errors.append(check_head(self.formula, criterion, *inputs))
+        self.errors.append(check_head(self.case.loss, criterion, *inputs))
         return self._step(lambda: criterion.linear(*inputs))
 
     def unfused(self) -> Call:
@@ -55,7 +56,9 @@ class HeadJob(Job):
 
     def eager(self) -> Call:
         targets = torch.ones(len(self.index), device=self.device)
-        return self._step(lambda: self.formula.eager(self._logits(), self.labels, -1, targets, self.index))
+        return self._step(
+            lambda: FORMULAS[self.case.loss](self._logits(), self.labels, -1, targets, self.index)
+        )
 
     def cross_entropy(self) -> Call:
         return self._step(lambda: cross_entropy(self._logits(), self.labels, -1))
@@ -73,7 +76,7 @@ class HeadJob(Job):
         return self._step(lambda: liger_fused_linear_cross_entropy(*self._as_rows()))
 
     def products(self) -> Call:
-        """The logits and the two gradients, each whole and into memory that is already there: the limit."""
+        """The limit of an exact head: its three matrix products, into memory that is already there."""
         hidden = self.hidden.detach().flatten(0, -2)
         weight = self.weight.detach()
         logits = hidden.new_zeros(len(hidden), len(weight))

@@ -1,5 +1,6 @@
 """What the jobs share."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from socrates_fast.backends import Backend
 from socrates_fast.benchmarking.cases import Case
-from socrates_fast.benchmarking.formulas import FORMULAS
+from socrates_fast.benchmarking.timing import Call
+from socrates_fast.verification.losses import ENTRIES, criterion_for
 
 
 class Unavailable(Exception):
@@ -18,17 +20,18 @@ class Unavailable(Exception):
 class Job:
     """One case's inputs, and a method for each contender that returns the call to time.
 
-    A method for one of this package's own first checks its result, and notes the error in `errors`.
+    Where the contender is this package's, the method first checks its result and adds the error to `errors`.
     """
 
-    TITLES: ClassVar[dict[str, str]]
-    USUAL: ClassVar[tuple[str, ...]]
+    TITLE: ClassVar[str]  # With a place for the name of the loss.
+    TITLES: ClassVar[dict[str, str]]  # Of the contenders.
+    USUAL: ClassVar[tuple[str, ...]]  # The contenders of a case that names none.
 
     def __init__(self, case: Case, device: torch.device, backend: Backend = "auto") -> None:
         self.case = case
         self.device = device
         self.backend = backend
-        self.formula = FORMULAS[case.loss]
+        self.entry = ENTRIES[case.loss]
         self.errors: list[float] = []
 
     @staticmethod
@@ -36,11 +39,20 @@ class Job:
         """About the most that the usual contenders and the check hold at once."""
         raise NotImplementedError
 
+    def fused(self) -> Call:
+        """The contender that the others are compared with."""
+        raise NotImplementedError
+
+    def tenfold(self) -> Call:
+        """`fused` on ten times the rows."""
+        samples, *rest = self.case.shape
+        return type(self)(replace(self.case, shape=(10 * samples, *rest)), self.device, self.backend).fused()
+
     def _criterion(self, index: Tensor | None, **options: Any) -> tuple[Any, Tensor | None]:
-        """The case's loss with a target for each entry of `index`, and the index if that loss takes one."""
-        size = [None if index is None else index.numel()] if self.formula.entry.has_targets else []
-        criterion = self.formula.module(*size, backend=self.backend, **options).to(self.device)
-        return criterion, index if self.formula.entry.has_targets else None
+        """Return the case's loss with a target for each entry of `index`, and the index if it takes one."""
+        samples = None if index is None else index.numel()
+        criterion = criterion_for(self.case.loss, samples, backend=self.backend, **options)
+        return criterion.to(self.device), index if self.entry.has_targets else None
 
     def _require_liger(self) -> None:
         if self.device.type != "cuda":

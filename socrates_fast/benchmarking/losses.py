@@ -1,27 +1,28 @@
 """The loss, forward plus backward, by this package and by its rivals."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from types import FunctionType
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from socrates_fast.backends import Backend
 from socrates_fast.benchmarking.cases import Case
 from socrates_fast.benchmarking.checks import check_loss
-from socrates_fast.benchmarking.formulas import cross_entropy
-from socrates_fast.benchmarking.inputs import logits_and_labels, mixed, shuffled
+from socrates_fast.benchmarking.formulas import FORMULAS, cross_entropy
+from socrates_fast.benchmarking.inputs import logits_and_labels, shuffled
 from socrates_fast.benchmarking.job import Job, Unavailable
 from socrates_fast.benchmarking.timing import Call, Prepared
 from socrates_fast.metrics import Meter
 
 
 class LossJob(Job):
-    """Each sample has a running target, at a shuffled place."""
+    """A loss, forward plus backward. Each sample has a running target, and the index is shuffled."""
 
+    TITLE = "{} loss"
     TITLES: ClassVar = {
         "fused": "Fused",
         "overwrite": "Fused, overwrite=True",
@@ -67,7 +68,7 @@ class LossJob(Job):
 
     def metered(self) -> Call:
         loss = self._checked(self.logits, self.labels, self.index)
-        return _step(partial(loss, meter=Meter(idk=self.formula.entry.idk)), self.logits)
+        return _step(partial(loss, meter=Meter(idk=self.entry.idk)), self.logits)
 
     def bfloat16(self) -> Call:
         logits = self.logits.bfloat16()
@@ -77,9 +78,9 @@ class LossJob(Job):
         return _step(self._checked(self.logits, self.labels, self.index, label_smoothing=0.1), self.logits)
 
     def mixed(self) -> Call:
-        labels = mixed(self.labels, self.case.columns - self.formula.entry.idk).movedim(
-            -1, self.case.class_dim
-        )
+        """With the labels that mixup makes."""
+        own = F.one_hot(self.labels, self.case.columns - self.entry.idk).float()
+        labels = own.lerp(own.roll(1, 0), 0.3).movedim(-1, self.case.class_dim)
         return _step(self._checked(self.logits, labels.contiguous(), self.index), self.logits)
 
     def per_position(self) -> Call:
@@ -93,15 +94,11 @@ class LossJob(Job):
         logits = self.logits.contiguous(memory_format=torch.channels_last)
         return _step(self._checked(logits, self.labels, self.index), logits)
 
-    def tenfold(self) -> Call:
-        samples, *rest = self.case.shape
-        return LossJob(replace(self.case, shape=(10 * samples, *rest)), self.device, self.backend).fused()
-
     def eager(self) -> Call:
-        return self._formula_step(self.formula.eager)
+        return self._formula_step(FORMULAS[self.case.loss])
 
     def compiled(self) -> Call:
-        return self._formula_step(_compile(self.formula.eager))
+        return self._formula_step(_compile(FORMULAS[self.case.loss]))
 
     def cross_entropy(self) -> Call:
         return _step(lambda logits: cross_entropy(logits, self.labels, self.case.class_dim), self.logits)
@@ -122,14 +119,14 @@ class LossJob(Job):
         return lambda: torch.autograd.grad(LigerCrossEntropyFunction.apply(own, labels, None)[0], own)
 
     def copy(self) -> Call:
-        """Into memory that is already there, which no loss with a fresh gradient can count on."""
+        """The limit: a copy into memory that is already there, and so has no page faults."""
         return partial(self.logits.clone().copy_, self.logits)
 
     def _checked(
         self, logits: Tensor, labels: Tensor, index: Tensor | None, **options: Any
     ) -> Callable[..., Tensor]:
         criterion, index = self._criterion(index, class_dim=self.case.class_dim, **options)
-        error = check_loss(self.formula, criterion, logits, labels, index)
+        error = check_loss(self.case.loss, criterion, logits, labels, index)
         if logits.dtype == self.case.dtype:
             self.errors.append(error)
         return lambda logits, meter=None: criterion(logits, labels, index, meter=meter)
@@ -150,6 +147,6 @@ def _step(loss: Callable[[Tensor], Tensor], logits: Tensor) -> Call:
 
 
 def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """With static shapes. Dynamo counts recompilations by code object, so each case gets its own copy."""
+    """Compile with static shapes. Dynamo limits recompilations by code object, so this uses a copy."""
     own = FunctionType(function.__code__.replace(), function.__globals__)
     return torch.compile(own, dynamic=False, fullgraph=True)

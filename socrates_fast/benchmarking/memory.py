@@ -14,9 +14,14 @@ _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/mem
 
 
 def peak_memory(call: Call, device: torch.device) -> int | None:
-    """The most bytes that `call` holds beyond what was there before.
+    """Run a call once, and return the most bytes that it held beyond what was there before.
 
-    On a CPU they are the process's resident pages, which only Linux reports. Elsewhere it is None.
+    Args:
+        call: What to run.
+        device: Where to count. On a GPU that is torch's own count, and on a CPU the resident pages.
+
+    Returns:
+        The bytes, or None on a CPU under another system than Linux.
     """
     if isinstance(call, Prepared):
         call.prepare()
@@ -39,6 +44,7 @@ def peak_memory(call: Call, device: torch.device) -> int | None:
 
 
 def free_memory(device: torch.device) -> int:
+    """Return the bytes that are free on the device, within a container's limit."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]

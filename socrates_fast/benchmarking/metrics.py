@@ -1,6 +1,5 @@
 """ECE and the exact risk-coverage curve, by this package and by its rivals."""
 
-from dataclasses import replace
 from importlib.util import find_spec
 from typing import ClassVar
 
@@ -22,7 +21,7 @@ BINS = 15
 
 
 class _MetricJob(Job):
-    """Over all the columns, so that no rival pays for slicing idk off. Each figure comes to the host."""
+    """A metric, brought to the host. It is over all the columns, so that no rival pays to slice idk off."""
 
     TITLES: ClassVar = {
         "fused": "Fused",
@@ -47,12 +46,8 @@ class _MetricJob(Job):
         self.errors.append(require(f"the {self.case.job}", error, METRIC_TOLERANCE))
         return lambda: self._figure(self.backend)
 
-    def tenfold(self) -> Call:
-        samples, *rest = self.case.shape
-        return type(self)(replace(self.case, shape=(10 * samples, *rest)), self.device, self.backend).fused()
-
     def cross_entropy(self) -> Call:
-        """Another figure, but the one that a validation loop already pays for."""
+        """Not this metric, but a cost that every validation loop already has."""
         return lambda: F.cross_entropy(*self.for_torch).item()
 
     def read(self) -> Call:
@@ -68,6 +63,9 @@ class _MetricJob(Job):
 
 
 class CalibrationJob(_MetricJob):
+    """The expected calibration error."""
+
+    TITLE = "ECE"
     USUAL = ("fused", "eager", "torchmetrics", "cross_entropy", "read")
 
     def eager(self) -> Call:
@@ -93,6 +91,9 @@ class CalibrationJob(_MetricJob):
 
 
 class CurveJob(_MetricJob):
+    """The area under the exact risk-coverage curve."""
+
+    TITLE = "exact risk-coverage curve"
     USUAL = ("fused", "eager", "cross_entropy", "read")
 
     def eager(self) -> Call:

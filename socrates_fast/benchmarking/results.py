@@ -11,10 +11,16 @@ from socrates_fast.benchmarking.cases import DTYPE_NAMES, Case
 
 @dataclass(frozen=True)
 class Result:
-    """`error` is the largest against the oracle, and the dictionaries are by contender.
+    """The measurements of one case. Each dictionary has the contenders' names as keys.
 
-    `turns` has a call's seconds in each round, `syncs` its waits for the GPU, and `skipped` the reason that
-    a rival did not run.
+    Attributes:
+        case: What was timed.
+        backend: The backend that ran.
+        error: Its largest error against the float64 oracle.
+        turns: The seconds of one call, in each round.
+        peak_bytes: The most memory that a call held, or None where that cannot be measured.
+        syncs: On a GPU, how often a call waited for the card.
+        skipped: Why a rival did not run.
     """
 
     case: Case
@@ -37,9 +43,16 @@ class Result:
 
     @property
     def rounds(self) -> int:
+        """How many turns each contender had."""
         return len(self.turns["fused"])
 
+    @property
+    def unsteady(self) -> list[str]:
+        """The contenders whose quartiles are over twofold apart, so that their medians say little."""
+        return [name for name, (low, high) in self.spread.items() if high > 2 * low]
+
     def to_dict(self) -> dict[str, Any]:
+        """Return the case as `bench --json` prints it."""
         case = self.case
         return {
             "name": str(case),
@@ -54,6 +67,7 @@ class Result:
             "rounds": self.rounds,
             "seconds": self.seconds,
             "spread": self.spread,
+            "unsteady": self.unsteady,
             "peak_bytes": self.peak_bytes,
             "syncs": self.syncs,
             "skipped": self.skipped,
@@ -61,6 +75,7 @@ class Result:
 
 
 def duration(seconds: float) -> str:
+    """Format a time with three digits and its unit."""
     for scale, unit in (1e6, "µs"), (1e3, "ms"):
         if seconds * scale < 999.5:
             return f"{seconds * scale:.3g} {unit}"
@@ -68,9 +83,10 @@ def duration(seconds: float) -> str:
 
 
 def multiple(ratio: float) -> str:
+    """Format a ratio, as in 1.25×."""
     return f"{ratio:.2f}×" if ratio < 2 else f"{ratio:.1f}×"
 
 
 def megabytes(size: int | None) -> str:
-    """A count of pages says little below a megabyte."""
+    """Format a size in bytes. Below a megabyte, a count of pages is too coarse to give."""
     return "–" if size is None else "< 1 MB" if size < 1e6 else f"{size / 1e6:,.0f} MB"

@@ -22,7 +22,7 @@ Progress = Callable[[str], object]
 JOBS: dict[str, type[Job]] = {"loss": LossJob, "head": HeadJob, "ece": CalibrationJob, "curve": CurveJob}
 HOST_BOUND = 1 << 20  # Below this many logits, a GPU waits for its host.
 GRAPHED = ("fused", "eager", "cross_entropy")
-# These need a compiler or another package, and their failure costs the user none of the other figures.
+# These need a compiler or another package. If one fails, it is skipped and the others are still timed.
 _MAY_FAIL = ("compiled", "compiled_cross_entropy", "chunked", "liger", "torchmetrics")
 
 
@@ -38,10 +38,31 @@ def benchmark(
     rounds: int = 7,
     progress: Progress = lambda message: None,
 ) -> list[Result]:
-    """What `socrates-fast bench` does. A wrong result raises `WrongResult`, and is never timed.
+    """Time the fused kernels beside their rivals, as `socrates-fast bench` does.
 
-    Each shape is that of the logits, as sizes or as text like "256x21842". With `head`, the width of the
-    hidden states, or with `metrics`, those are timed in place of the loss.
+    Args:
+        shapes: Shapes of the logits, idk included, as sizes or as text like `"256x21842"`. By default, one
+            or two for each job.
+        dtype: The logits' dtype: float32, float16 or bfloat16.
+        loss: `"socrates"`, `"sat"`, `"gamblers"`, `"focal"` or `"cross-entropy"`.
+        head: Time the loss together with a linear head, on hidden states of this width.
+        metrics: Time ECE and the risk-coverage curve, in place of the loss.
+        class_dim: The dimension of the classes. By default 1, or -1 with `head`.
+        device: Where to run. By default a GPU, if there is one.
+        rounds: About how many turns each contender gets.
+        progress: Called with a line of text at each stage.
+
+    Returns:
+        A `Result` for each job and shape.
+
+    Raises:
+        ValueError: If an argument is invalid, or a shape's rivals would not fit in memory. Nothing has run.
+        WrongResult: If a kernel's result misses the float64 oracle's. It is never timed.
+
+    Example:
+        >>> (result,) = benchmark(["8x11"], head=4, device="cpu", rounds=1)
+        >>> result.seconds["fused"] > 0
+        True
     """
     cases = cases_for(shapes, dtype=dtype, loss=loss, head=head, metrics=metrics, class_dim=class_dim)
     chosen = find_device(device)
@@ -57,7 +78,11 @@ def benchmark(
 
 
 def find_device(device: torch.device | str | None) -> torch.device:
-    """By default a GPU, if there is one."""
+    """Return the device to time on, and raise a `ValueError` if the kernels cannot run there.
+
+    Args:
+        device: The one that was asked for. With None, a GPU if there is one.
+    """
     known = ["cpu", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]
     if torch.cuda.is_available():
         known.insert(1, "cuda")
@@ -68,6 +93,12 @@ def find_device(device: torch.device | str | None) -> torch.device:
 
 
 def require_memory(cases: Sequence[Case], device: torch.device) -> None:
+    """Raise a `ValueError` if a case and its rivals would not fit in memory.
+
+    Args:
+        cases: What is to be timed.
+        device: Where.
+    """
     free = free_memory(device)
     for case in cases:
         if (needed := JOBS[case.job].bytes_needed(case)) > free:
@@ -85,6 +116,18 @@ def measure(
     backend: Backend = "auto",
     progress: Progress = lambda message: None,
 ) -> Result:
+    """Check one case's results against the oracle, and then measure its contenders' memory and time.
+
+    Args:
+        case: What to time.
+        device: Where.
+        rounds: About how many turns each contender gets.
+        backend: The backend of this package's contenders.
+        progress: Called with a line of text at each stage.
+
+    Raises:
+        WrongResult: If a kernel's result misses the oracle's.
+    """
     if rounds < 1:
         raise ValueError(f"rounds is {rounds}; it must be at least 1")
     # An index of -1 selects no GPU.
@@ -119,7 +162,7 @@ def measure(
 
 
 def _warm_peak(call: Call, device: torch.device, compiles: bool) -> int | None:
-    """A first call sets things up, so take the second's peak, unless a call is large enough to hide that."""
+    """Return the second call's peak, since the first sets things up. A long call on a CPU runs only once."""
     start = perf_counter()
     peak = peak_memory(call, device)
     if device.type == "cpu" and not compiles and perf_counter() - start > 1:

@@ -4,7 +4,6 @@ import math
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from statistics import median
 from time import perf_counter
 
 import torch
@@ -13,7 +12,7 @@ Call = Callable[[], object]
 
 _TURN_SECONDS = 0.01
 _GRAPH_WARM_UP_CALLS = 3
-# A noisy moment outlasts many quick rounds, so those are repeated. Very slow rounds are cut short instead.
+# Quick rounds are repeated, so that one noisy moment cannot cover them all. Of very slow ones, fewer run.
 _LEAST_ROUND_SECONDS = 0.25
 _MOST_ROUND_SECONDS = 3.0
 _FEWEST_ROUNDS = 3
@@ -21,7 +20,7 @@ _FEWEST_ROUNDS = 3
 
 @dataclass(frozen=True)
 class Prepared:
-    """A call that uses its input up. `prepare` makes another, and is not timed."""
+    """A call that destroys its input. `prepare` makes a new one before each `run`, and is not timed."""
 
     prepare: Call
     run: Call
@@ -32,11 +31,18 @@ class Prepared:
 
 
 def wait() -> None:
+    """Wait for the GPU, if one is in use."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 
 def synchronised(call: Call) -> Call:
+    """Return a call that also waits for the GPU.
+
+    Args:
+        call: What to run first.
+    """
+
     def run() -> None:
         call()
         wait()
@@ -45,7 +51,7 @@ def synchronised(call: Call) -> Call:
 
 
 def replayed(call: Call) -> Call:
-    """`call` as a CUDA graph."""
+    """Capture `call` in a CUDA graph, and return the graph's replay."""
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()
     wait()
@@ -58,7 +64,15 @@ def replayed(call: Call) -> Call:
 
 
 def take_turns(contenders: Mapping[str, Call], rounds: int) -> dict[str, list[float]]:
-    """Seconds for a call in each round, in which each has a turn in a random order. All must be warm."""
+    """Time some calls in rounds, in which each has a turn of about 10 ms, in a random order.
+
+    Args:
+        contenders: The calls by name. Each must have run once before.
+        rounds: About how many rounds. Quick calls get more, and calls of many seconds as few as three.
+
+    Returns:
+        For each name, the seconds that one call took in each round.
+    """
     calls = dict.fromkeys(contenders, 1)
     turns: dict[str, list[float]] = {name: [] for name in contenders}
     order = random.Random(0)
@@ -71,13 +85,6 @@ def take_turns(contenders: Mapping[str, Call], rounds: int) -> dict[str, list[fl
             turns[name].append(seconds)
         done += 1
     return turns
-
-
-def interleave(contenders: Mapping[str, Call], rounds: int) -> dict[str, float]:
-    """The median seconds for one call of each, after a first call that is not timed."""
-    for call in contenders.values():
-        call()
-    return {name: median(times) for name, times in take_turns(contenders, rounds).items()}
 
 
 def _wants_another(done: int, rounds: int, elapsed: float) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -11,13 +12,6 @@ from socrates_fast.cli.source import Json
 
 if TYPE_CHECKING:
     from socrates_fast.benchmarking import Result
-
-_JOBS = {
-    "loss": "{} loss",
-    "head": "{} loss and its head",
-    "ece": "ECE",
-    "curve": "exact risk-coverage curve",
-}
 
 
 def bench(
@@ -31,7 +25,9 @@ def bench(
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16"], typer.Option(case_sensitive=False)
     ] = "float32",
-    loss: Annotated[str, typer.Option(metavar="NAME", help="socrates, sat, gamblers or focal.")] = "socrates",
+    loss: Annotated[
+        str, typer.Option(metavar="NAME", help="socrates, sat, gamblers, focal or cross-entropy.")
+    ] = "socrates",
     head: Annotated[
         int | None,
         typer.Option(
@@ -49,14 +45,20 @@ def bench(
         str | None, typer.Option(help="cpu or cuda. By default a GPU, if there is one.")
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns of each contender. Quick ones get more.")] = 7,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print tables to paste into a page.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Time the kernels beside their rivals. Exit with status 1 if a result misses the float64 oracle's."""
+    """Time the kernels beside their rivals. Exit with status 1 if a result misses the float64 oracle's.
+
+    Example: socrates-fast bench --shape 256x21842 --dtype bfloat16 --markdown
+    """
     import torch
     from rich.console import Console
 
     from socrates_fast import benchmarking
 
+    if markdown and as_json:
+        raise ValueError("--markdown and --json are two forms of the output; give one")
     chosen = benchmarking.find_device(device)
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     try:
@@ -75,6 +77,13 @@ def bench(
     except benchmarking.WrongResult as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(1) from None
+    for result in results:
+        if result.unsteady:
+            warnings.warn(
+                f"in {result.case}, the quartiles of {', '.join(result.unsteady)} are over twofold apart, so "
+                "those medians are unreliable; stop other programs, or give more --rounds",
+                stacklevel=1,
+            )
     machine = benchmarking.machine(chosen)
     if as_json:
         print(json.dumps({"machine": machine, "cases": [each.to_dict() for each in results]}, indent=2))
@@ -82,10 +91,11 @@ def bench(
     print(benchmarking.describe(machine))
     for result in results:
         print()
-        print_result(result)
+        print_result(result, markdown)
 
 
-def print_result(result: "Result") -> None:
+def print_result(result: "Result", markdown: bool = False) -> None:
+    """Print what one case is, and a table of its contenders."""
     from socrates_fast.benchmarking import JOBS
     from socrates_fast.benchmarking.cases import DTYPE_NAMES
     from socrates_fast.benchmarking.results import duration, megabytes, multiple
@@ -98,8 +108,8 @@ def print_result(result: "Result") -> None:
         logits += f" ({case.rows:,} positions of {case.columns:,} outputs)"
     if case.width is not None:
         logits += f" from a width of {case.width}"
-    print(f"The {_JOBS[case.job].format(case.loss)}, on {logits}")
-    print(f"{result.backend} backend, within {result.error:.1e} of the oracle; {result.rounds} rounds")
+    print(f"The {JOBS[case.job].TITLE.format(case.loss)}, on {logits}.")
+    print(f"The {result.backend} backend is within {result.error:.1e} of the oracle; {result.rounds} rounds.")
     seconds = result.seconds
     lines = (
         [
@@ -111,6 +121,11 @@ def print_result(result: "Result") -> None:
         ]
         for name, quartiles in result.spread.items()
     )
-    print_table(["contender", "median time", "quartiles", "time / fused", "peak memory"], lines)
+    header = ["contender", "median time", "quartiles", "time / fused", "peak memory"]
+    if markdown:
+        rows = [header, ["---", *["--:"] * (len(header) - 1)], *lines]
+        print("", *(f"| {' | '.join(row)} |" for row in rows), "", sep="\n")
+    else:
+        print_table(header, lines)
     for name, reason in result.skipped.items():
         print(f"Skipped {titles[name]}: {reason.rstrip('.')}.")

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -27,9 +27,15 @@ def verify(
         int | None,
         typer.Option(metavar="N", help="Check N evenly spaced rows of FILE. By default, a million logits."),
     ] = None,
+    show_all: Annotated[
+        bool, typer.Option("--all", help="List every backend, result and dtype, and not only the worst.")
+    ] = False,
     as_json: inputs.Json = False,
 ) -> None:
-    """Check every kernel against the float64 oracle. Exit with status 1 if one misses its tolerance."""
+    """Check every kernel against the float64 oracle. Exit with status 1 if one misses its tolerance.
+
+    Example: socrates-fast verify val.npz --rows 2000
+    """
     from rich.console import Console
 
     from socrates_fast import predictions, verification
@@ -65,22 +71,24 @@ def verify(
     if as_json:
         print(json.dumps(verdict.to_dict() | what_was_read, indent=2, allow_nan=False))
     else:
-        _print(verdict.findings)
+        _print(verdict.findings if show_all else _worst_of_each_check(verdict.findings))
         print("", *map(printable, verdict.summary()), sep="\n")
     if not verdict.passed:
         raise typer.Exit(1)
 
 
-def _print(findings: "Sequence[Finding]") -> None:
-    """A line for each backend and check, with the error nearest to its tolerance; or one for each miss."""
-    groups: dict[tuple[str, str], list[Finding]] = {}
-    for finding in findings:
-        groups.setdefault((finding.backend, finding.check), []).append(finding)
-    lines = []
-    for group in groups.values():
+def _worst_of_each_check(findings: "Sequence[Finding]") -> "Iterator[Finding]":
+    """Yield each check's misses or, if it has none, its error that is nearest to the tolerance."""
+    for check in dict.fromkeys(finding.check for finding in findings):
+        group = [finding for finding in findings if finding.check == check]
         nearest = max(group, key=lambda each: each.error / each.tolerance if each.tolerance else 0)
-        for each in [finding for finding in group if not finding.passed] or [nearest]:
-            figures = f"{each.error:.1e}", f"{each.tolerance:.0e}", "ok" if each.passed else "FAILED"
-            lines.append([each.backend, each.check, each.quantity, each.dtype, each.rows, *figures])
+        yield from [finding for finding in group if not finding.passed] or [nearest]
+
+
+def _print(findings: "Iterable[Finding]") -> None:
+    lines = (
+        [*each[:5], f"{each.error:.1e}", f"{each.tolerance:.0e}", "ok" if each.passed else "FAILED"]
+        for each in findings
+    )
     header = ["backend", "check", "quantity", "dtype", "rows", "worst error", "tolerance", "result"]
     print_table(header, lines, left=5)

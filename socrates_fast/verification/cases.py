@@ -17,46 +17,89 @@ CHUNK = 1 << 20  # Elements at a time: the oracle makes many float64 copies of t
 
 @dataclass(frozen=True)
 class Case:
-    """Logits on the CPU, and a label among all their columns. Row i is of kind `kinds[i % len(kinds)]`.
+    """Logits and labels to check the backends on.
 
-    Each kind is measured by itself, since the error of a saturated row would vanish beside any other row.
+    Attributes:
+        logits: A (rows, columns) matrix on the CPU.
+        labels: For each row a column, which may be the last.
+        kinds: Row i is of kind `kinds[i % len(kinds)]`. Each kind is also measured by itself, since the
+            error of a saturated row would vanish beside that of any other.
+        tensor: For a user's own logits, the same rows in their own rank and strides, which decide how a
+            kernel reads them. Otherwise None.
+        class_dim: Where the classes are in `tensor`.
     """
 
     logits: Tensor
     labels: Tensor
     kinds: tuple[str, ...]
+    tensor: Tensor | None = None
+    class_dim: int = 1
 
     @property
     def dtype(self) -> str:
+        """The name of the logits' dtype."""
         return str(self.logits.dtype).removeprefix("torch.")
 
     @property
     def shape(self) -> str:
-        return "{}x{}".format(*self.logits.shape)
+        """The shape as text, such as `37x11`."""
+        return "x".join(map(str, (self.logits if self.tensor is None else self.tensor).shape))
 
     def on(self, device: str) -> Tensor:
-        """The logits with their strides, their alignment and whatever lies between their rows."""
-        memory = self.logits.new_empty(0).set_(self.logits.untyped_storage()).to(device)
-        return memory.as_strided(self.logits.shape, self.logits.stride(), self.logits.storage_offset())
+        """Return the logits with their strides, their alignment and whatever lies between their rows.
+
+        Args:
+            device: Where to put them.
+        """
+        return _with_its_memory(self.logits, device)
+
+    def as_laid_out(self, device: str) -> Tensor:
+        """Return `tensor`, or without one the logits, as `on` does.
+
+        Args:
+            device: Where to put it.
+        """
+        return _with_its_memory(self.logits if self.tensor is None else self.tensor, device)
 
     def as_planes(self, device: str) -> Tensor:
-        """The logits as (samples, columns, pixels), with each column of a sample a plane."""
+        """Return the logits as contiguous (samples, columns, pixels).
+
+        Args:
+            device: Where to put them.
+        """
         rows, width = self.logits.shape
         samples = next((count for count in (3, 2) if rows % count == 0 and rows > count), 1)
         return self.logits.to(device).reshape(samples, -1, width).transpose(1, 2).contiguous()
 
-    def groups(self) -> dict[str, slice]:
-        return {kind: slice(first, None, len(self.kinds)) for first, kind in enumerate(self.kinds)}
-
     def labels_for(self, idk: bool) -> Tensor:
-        """Where the last column is idk, its rows go to the class before it."""
+        """Return a copy of the labels.
+
+        Args:
+            idk: Whether the last column is idk. Rows with that label then get the class before it.
+        """
         return self.labels.clamp(max=self.logits.shape[1] - 1 - idk)
+
+
+def _with_its_memory(tensor: Tensor, device: str) -> Tensor:
+    memory = tensor.new_empty(0).set_(tensor.untyped_storage()).to(device)
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def hard_case(
     rows: int, width: int, dtype: torch.dtype = torch.float32, seed: int = 0, kinds: tuple[str, ...] = KINDS
 ) -> Case:
-    """Rows of each of `kinds` in turn."""
+    """Make logits on which a softmax is easy to get wrong.
+
+    Args:
+        rows: How many rows.
+        width: How many columns, at least 2.
+        dtype: The logits' dtype.
+        seed: The seed of the random values.
+        kinds: The kinds of row, of those in `KINDS`. They take turns.
+
+    Returns:
+        The case, on the CPU.
+    """
     random = torch.Generator().manual_seed(seed)
     z = torch.randn(rows, width, generator=random)
     labels = torch.randint(width - 1, (rows,), generator=random)
@@ -89,7 +132,7 @@ def hard_case(
 
 
 def built_in_cases() -> Iterator[Case]:
-    """Every width in every dtype. Narrow cases have enough rows for several threads or programs."""
+    """Yield every width in every dtype. Narrow cases have enough rows for several threads or programs."""
     for width in WIDTHS:
         for dtype in DTYPES:
             rows = {11: 1201, 101: 301}.get(width, 37 if width <= 129 else len(KINDS) + 1)
@@ -97,7 +140,7 @@ def built_in_cases() -> Iterator[Case]:
 
 
 def brief_cases() -> Iterator[Case]:
-    """A case for each method of the Triton kernels, for their interpreter: it takes seconds over each."""
+    """Yield one case for each path of the Triton kernels, since their interpreter takes seconds for each."""
     yield hard_case(137, 11)
     yield hard_case(27, 2, torch.float16)
     yield hard_case(27, 101, torch.bfloat16)

@@ -12,7 +12,13 @@ from socrates_fast.backends import Resolved, kernels, obstacle_to
 
 @dataclass(frozen=True)
 class Engine:
-    """A backend, and where it runs. With no `instruction_set`, the C++ kernels use the best one."""
+    """A backend, and where it runs.
+
+    Attributes:
+        backend: `"triton"`, `"cpu"` or `"reference"`.
+        device: The device of the tensors that it is given.
+        instruction_set: Which build of the C++ kernels. None is the best that the processor runs.
+    """
 
     backend: Resolved
     device: str = "cpu"
@@ -20,16 +26,18 @@ class Engine:
 
     @property
     def interpreted(self) -> bool:
+        """Whether this is Triton's interpreter."""
         return self.backend == "triton" and self.device == "cpu"
 
     @property
     def name(self) -> str:
+        """Its name in a finding, such as `cpu (avx2)`."""
         detail = "interpreter" if self.interpreted else self.instruction_set
         return f"{self.backend} ({detail})" if detail else self.backend
 
     @contextmanager
     def selected(self) -> Iterator[None]:
-        """Send the whole process's calls of the C++ kernels to this instruction set."""
+        """Within this block, every thread's calls of the C++ kernels use this instruction set."""
         if self.instruction_set is None:
             yield
             return
@@ -45,7 +53,7 @@ class Engine:
 
 
 def find_engines() -> tuple[list[Engine], dict[str, str]]:
-    """What can run here, and the reason for each backend that cannot."""
+    """Return what can run here, and the reason for each backend that cannot."""
     engines = []
     skipped = {}
     device = "cuda" if torch.cuda.is_available() else "cpu"

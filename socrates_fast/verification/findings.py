@@ -13,7 +13,17 @@ METRIC_TOLERANCE = 1e-6
 
 
 class Finding(NamedTuple):
-    """One error of one backend. `rows` says which logits gave it."""
+    """How far one result of one backend is from the oracle's.
+
+    Attributes:
+        backend: The backend, with its instruction set.
+        check: What was run, such as `socrates` or `linear head`.
+        quantity: Which of its results was compared, such as `gradient`.
+        dtype: The logits' dtype.
+        rows: The logits' shape, and the kind of row if only those were compared.
+        error: The measured error.
+        tolerance: The largest error that passes.
+    """
 
     backend: str
     check: str
@@ -25,13 +35,19 @@ class Finding(NamedTuple):
 
     @property
     def passed(self) -> bool:
+        """Whether the error is within the tolerance."""
         return self.error <= self.tolerance
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """The relative L2 error, after each element is allowed the smallest normal number of `actual`'s dtype.
+    """Return the relative L2 error of a result.
 
-    A row must be non-finite in both or in neither, and such rows are not compared further.
+    Args:
+        actual: The result. Each element may be off by the smallest normal number of its dtype.
+        expected: The right values. Rows of them that are not finite are left out.
+
+    Returns:
+        The error. It is infinite if the shapes differ, or if a row is finite in only one of the two.
     """
     if actual.shape != expected.shape:
         return inf
@@ -48,7 +64,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def largest_error(actual: Tensor, expected: Tensor) -> float:
-    """The largest absolute error; relative for a value above 1, where float32 has fewer decimal places."""
+    """Return the largest absolute error. For values above 1, which have fewer decimals, it is relative."""
     if actual.shape != expected.shape:
         return inf
     actual = actual.cpu().double()
@@ -58,7 +74,7 @@ def largest_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def worst(findings: Iterable[Finding]) -> list[Finding]:
-    """The largest error of each backend, check, quantity and dtype, with a backend's findings together."""
+    """Keep the largest error of each backend, check, quantity and dtype, and group them by backend."""
     kept: dict[str, dict[tuple[str, ...], Finding]] = {}
     for finding in findings:
         own = kept.setdefault(finding.backend, {})

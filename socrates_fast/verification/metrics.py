@@ -1,6 +1,7 @@
 """The scores, the report and the meter against the oracle, through their public functions."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,11 +25,11 @@ _FIGURES = ("accuracy", "ece", "mce", "nll", "brier", "mean_idk", "ece_with_idk"
 def check_metrics(
     case: Case, engines: Sequence[Engine], *, idk: bool, temperature: float = 1.0
 ) -> Iterator[Finding]:
-    """Each row's prediction, scores and keys; then the exact report, and the meter's binned one."""
+    """Check each row's prediction, scores and keys; then the exact report, and the meter's binned one."""
     settings: dict[str, Any] = {"idk": idk, "temperature": temperature}
-    sound = has_softmax(case.logits, idk)
-    logits = case.logits[sound]
-    labels = case.labels_for(idk)[sound]
+    usable = has_softmax(case.logits, idk)
+    logits = case.logits[usable]
+    labels = case.labels_for(idk)[usable]
     oracle = reference.row_scores(logits.double(), labels, **settings)
     keys = torch.stack([getattr(oracle, f"{name}_key") for name in score_names(idk)])
     clear = _clear_rows(logits, labels, idk, temperature)
@@ -44,13 +45,14 @@ def check_metrics(
     expected = reports(logits[clear].double(), "reference")
     for engine in engines:
         with engine.selected():
-            given = case.on(engine.device) if sound.all() else logits.to(engine.device)
-            scores = metrics.scores(given, backend=engine.backend, **settings)
+            given = case.as_laid_out(engine.device) if usable.all() else logits.to(engine.device)
+            class_dim = case.class_dim if usable.all() else 1
+            scores = metrics.scores(given, backend=engine.backend, class_dim=class_dim, **settings)
             got = reports(logits[clear].to(engine.device), engine.backend)
-        own = torch.stack([scores.key(name) for name in score_names(idk)]).double()
+        own = torch.stack([scores.key(name).flatten() for name in score_names(idk)]).double()
         errors = [
-            ("prediction", float((scores.prediction.cpu() != oracle.prediction).sum()), 0.0),
-            ("scores", largest_error(scores.confidence, oracle.confidence), METRIC_TOLERANCE),
+            ("prediction", float((scores.prediction.flatten().cpu() != oracle.prediction).sum()), 0.0),
+            ("scores", largest_error(scores.confidence.flatten(), oracle.confidence), METRIC_TOLERANCE),
             ("scores", largest_error(own.sigmoid(), keys.sigmoid()), METRIC_TOLERANCE),
             ("keys", largest_error(own, keys), KEY_TOLERANCE),
         ]
@@ -61,7 +63,7 @@ def check_metrics(
 
 
 def check_requested_scores(case: Case, engines: Sequence[Engine], *, idk: bool) -> Iterator[Finding]:
-    """The scores that are computed only on request."""
+    """Check the scores that are computed only on request."""
     logits = case.logits[has_softmax(case.logits, idk)]
     for name in ROW_SCORES:
         if not SCORES[name].on_request or logits.shape[1] - idk < SCORES[name].fewest_classes:
@@ -70,18 +72,16 @@ def check_requested_scores(case: Case, engines: Sequence[Engine], *, idk: bool) 
         request: dict[str, Any] = {name: True}
         for engine in engines:
             with engine.selected():
-                key = metrics.scores(
-                    logits.to(engine.device), idk=idk, backend=engine.backend, **request
-                ).key(name)
-            error = largest_error(key.double().sigmoid(), expected.sigmoid())
-            yield Finding(engine.name, name, "scores", case.dtype, case.shape, error, METRIC_TOLERANCE)
-            yield Finding(
-                engine.name, name, "keys", case.dtype, case.shape, largest_error(key, expected), KEY_TOLERANCE
-            )
+                scores = metrics.scores(logits.to(engine.device), idk=idk, backend=engine.backend, **request)
+            key = scores.key(name).double()
+            finding = partial(Finding, engine.name, name, dtype=case.dtype, rows=case.shape)
+            error = largest_error(key.sigmoid(), expected.sigmoid())
+            yield finding("scores", error=error, tolerance=METRIC_TOLERANCE)
+            yield finding("keys", error=largest_error(key, expected), tolerance=KEY_TOLERANCE)
 
 
 def check_planar_metrics(case: Case, engines: Sequence[Engine]) -> Iterator[Finding]:
-    """The report on the rows as pixels, some of them ignored."""
+    """Check the report on the rows as pixels, some of them ignored."""
     labels, counted = _judged_labels(case)
     if not counted.any():
         return
@@ -97,7 +97,7 @@ def check_planar_metrics(case: Case, engines: Sequence[Engine]) -> Iterator[Find
 
 
 def check_loss_meter(case: Case, engines: Sequence[Engine]) -> Iterator[Finding]:
-    """The report of a meter that a loss has filled."""
+    """Check the report of a meter that a loss has filled."""
     labels, counted = _judged_labels(case)
     if not counted.any():
         return
@@ -114,14 +114,14 @@ def check_loss_meter(case: Case, engines: Sequence[Engine]) -> Iterator[Finding]
 
 
 def _judged_labels(case: Case) -> tuple[Tensor, Tensor]:
-    """For an idk model: the labels, ignored where a row cannot be judged, and which rows count."""
+    """Return labels for an idk model, ignored where rounding could decide a row, and which rows count."""
     labels = case.labels_for(idk=True)
     counted = has_softmax(case.logits, idk=True) & _clear_rows(case.logits, labels, True, 1.0)
     return labels.masked_fill(~counted, IGNORED), counted
 
 
 def _clear_rows(logits: Tensor, labels: Tensor, idk: bool, temperature: float) -> Tensor:
-    """Not within rounding of a bin's edge or of another row's key, where float32 may rightly differ."""
+    """Mark the rows that are not within rounding of a bin's edge or of another row's key."""
     z = logits.double()
     clear = torch.ones(len(logits), dtype=torch.bool)
     rows = reference.row_scores(z, labels, idk=idk, temperature=temperature)

@@ -18,10 +18,10 @@ from socrates_fast.metrics.inputs import (
     label_error,
 )
 from socrates_fast.verification.cases import CHUNK, Case
-from socrates_fast.verification.layouts import LaidOut, same_layout_on
 from socrates_kernels.interface import DTYPES
 
-_FAR_BEHIND = -60_000.0
+_FAR_BEHIND = -60_000.0  # A logit whose probability is 0, and that float16 can hold.
+_ALIGNMENT = 64  # elements
 
 
 class Outputs:
@@ -60,13 +60,13 @@ class Outputs:
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """Theirs, if they are a tensor that the kernels would read as it is."""
+        """The outputs' dtype if they are a tensor that the kernels would read as it is, and else None."""
         if isinstance(self.values, Tensor) and self.kind == "logits" and self.values.dtype in DTYPES:
             return self.values.dtype
         return None
 
     def spaced(self, rows: int, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
-        """Copies of `rows` evenly spaced rows, in each of `dtypes`."""
+        """Yield copies of `rows` evenly spaced rows, in each of `dtypes`."""
         chosen = np.linspace(0, self.rows - 1, rows).round().astype(np.int64)
         step = max(1, CHUNK // self.columns)
         for start in range(0, rows, step):
@@ -78,7 +78,7 @@ class Outputs:
                 yield Case(held.to(dtype), labels, ("own",))
 
     def as_laid_out(self, rows: int) -> Iterator[Case]:
-        """A tensor's first `rows` rows, with their strides and alignment, where a copy's would differ."""
+        """Yield a tensor's first `rows` rows with their strides and alignment, unless those are a copy's."""
         if self.dtype is None:
             return
         corner = torch.as_tensor(self.values)
@@ -92,16 +92,16 @@ class Outputs:
         corner = corner.movedim(self.class_dim, -1)[tuple(map(slice, sizes))]
         numbers = np.ravel(np.ravel_multi_index(tuple(np.indices(sizes)), self.positions))
         labels = self._gather(numbers)[1]
-        logits = same_layout_on(corner, "cpu")
+        logits = _copy_with_layout(corner)
         last = logits[..., -1]
         if last.isneginf().any():
             last[last.isneginf()] = _FAR_BEHIND
-        yield LaidOut(
+        yield Case(
             logits.flatten(0, -2), labels, ("own",), logits.movedim(-1, self.class_dim), self.class_dim
         )
 
     def _gather(self, numbers: np.ndarray) -> tuple[Tensor, Tensor]:
-        """These rows as checked logits, and their labels. One that is missing or ignored is made up."""
+        """Return these rows as checked logits, and their labels. A missing or ignored label is made up."""
         places = np.unravel_index(numbers, self.positions)
         move: Any = torch.movedim if isinstance(self.values, Tensor) else np.moveaxis
         rows = move(self.values, self.class_dim, -1)[places]
@@ -117,6 +117,14 @@ class Outputs:
                 row = int(outside.nonzero()[0])
                 raise label_error(int(given[row]), int(numbers[row]), classes)
             labels = torch.where(known, given, labels)
-        # Read as idk, a last column of −inf would make a loss infinite or 0 by whether its weight underflows.
+        # As idk, a last column of −inf makes a loss infinite or 0, depending on how its factor rounds.
         logits[:, -1].nan_to_num_(neginf=_FAR_BEHIND)
         return logits, labels
+
+
+def _copy_with_layout(tensor: Tensor) -> Tensor:
+    """Copy the memory that `tensor` spans to the CPU, keeping its strides and its alignment."""
+    lead = tensor.storage_offset() % _ALIGNMENT
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = tensor.as_strided((lead + span,), (1,), tensor.storage_offset() - lead).to("cpu", copy=True)
+    return memory.as_strided(tensor.shape, tensor.stride(), lead)

@@ -8,9 +8,11 @@ from socrates_fast.verification import metrics
 from socrates_fast.verification.cases import Case
 from socrates_fast.verification.engines import Engine
 from socrates_fast.verification.findings import Finding
-from socrates_fast.verification.losses import check_head, check_loss, check_softmax
+from socrates_fast.verification.heads import check_head
+from socrates_fast.verification.losses import ENTRIES, check_loss, check_softmax
 from socrates_kernels.interface import DTYPES
 
+# The losses take these in turn, so that each reduction is checked with and without class weights.
 _OPTIONS: list[dict[str, Any]] = [
     {},
     {"reduction": "none", "weighted": True},
@@ -22,12 +24,25 @@ _OPTIONS: list[dict[str, Any]] = [
 
 
 def check_all(case: Case, engines: Sequence[Engine]) -> Iterator[Finding]:
-    """Every loss on rows. The losses share all the rest, so there they take turns from case to case."""
-    for number, (name, entry) in enumerate(LOSSES.items()):
+    """Run every check on one case.
+
+    Every loss is checked on plain rows. The rest of the code is the same for all the losses, so in the other
+    checks they take turns, by the case's width and dtype.
+
+    Args:
+        case: The logits and the labels.
+        engines: The backends to check.
+
+    Yields:
+        A finding for each backend, check, quantity and kind of row.
+    """
+    for number, (name, entry) in enumerate(ENTRIES.items()):
         options = _OPTIONS[number % len(_OPTIONS)]
         if number % 2 and "gamma" in entry.options:
             options = options | {"gamma": 0.5}
         yield from check_loss(case, engines, name, **options)
+        if case.tensor is not None:
+            yield from check_loss(case, engines, name, laid_out=True, per_sample=True, reduction="none")
 
     turn = case.logits.shape[1] + 2 * DTYPES.index(case.logits.dtype)
     planar, smoothed, mixed, head = (list(LOSSES)[(turn + step) % len(LOSSES)] for step in range(4))

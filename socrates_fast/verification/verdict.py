@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from socrates_fast.metrics.inputs import Array, Kind
 from socrates_fast.verification import cases
 from socrates_fast.verification.engines import find_engines
 from socrates_fast.verification.findings import Finding, worst
-from socrates_fast.verification.layouts import LaidOut, check_layout
+from socrates_fast.verification.hardware import describe, machine
 from socrates_fast.verification.outputs import Outputs
 from socrates_fast.verification.suite import check_all
 from socrates_kernels.interface import DTYPES
@@ -23,21 +23,30 @@ _INTERPRETED_LOGITS = 1 << 10
 
 @dataclass(frozen=True)
 class Verdict:
-    """The worst finding of each backend, check, quantity and dtype. It is true if all of them passed.
+    """What `verify` found. It is true if every check passed, and prints as its misses and a summary.
 
-    `checked` says on what, and `skipped` why a backend could not run.
+    Attributes:
+        findings: The worst finding of each backend, check, quantity and dtype.
+        checked: Which logits were checked, in words.
+        skipped: For each backend that could not run, the reason.
+        machine: The hardware, and the versions of this package and of torch.
     """
 
     findings: tuple[Finding, ...]
     checked: str
     skipped: dict[str, str]
+    machine: dict[str, Any] = field(
+        default_factory=lambda: machine("cuda" if torch.cuda.is_available() else "cpu")
+    )
 
     @property
     def misses(self) -> list[Finding]:
+        """The findings that are beyond their tolerance."""
         return [finding for finding in self.findings if not finding.passed]
 
     @property
     def passed(self) -> bool:
+        """Whether every finding is within its tolerance."""
         return not self.misses
 
     def __bool__(self) -> bool:
@@ -52,18 +61,27 @@ class Verdict:
         return "\n".join([*lines, *self.summary()])
 
     def summary(self) -> list[str]:
+        """Return a few lines: what ran and on which machine, what was skipped, and the outcome."""
+        backends = ", ".join(dict.fromkeys(finding.backend for finding in self.findings))
         total = len(self.findings)
         outcome = f"All {total} checks passed" if self else f"{len(self.misses)} of {total} checks FAILED"
         skipped = [f"Skipped {backend}: {obstacle}." for backend, obstacle in self.skipped.items()]
-        return [*skipped, f"{outcome}, on {self.checked}."]
+        return [
+            f"Machine: {describe(self.machine)}.",
+            f"Backends: {backends}.",
+            *skipped,
+            f"{outcome}, on {self.checked}.",
+        ]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return what `verify --json` prints. An infinite error is None."""
         checks = [
             each._asdict()
             | {"error": each.error if math.isfinite(each.error) else None, "passed": each.passed}
             for each in self.findings
         ]
-        return {"passed": self.passed, "input": self.checked, "skipped": self.skipped, "checks": checks}
+        setting = {"input": self.checked, "machine": self.machine, "skipped": self.skipped}
+        return {"passed": self.passed, **setting, "checks": checks}
 
 
 def verify(
@@ -78,15 +96,34 @@ def verify(
     dtypes: Sequence[torch.dtype] | None = None,
     progress: Callable[[cases.Case], object] = lambda case: None,
 ) -> Verdict:
-    """Check every loss and metric of every backend against the float64 oracle. By default, on hard cases.
+    """Check every loss and metric of every backend that runs here against the float64 oracle.
 
-    A tensor is checked in its own dtype and with its own strides, and is left as it was. Anything else is
-    checked in all the kernels' `dtypes`. `rows` evenly spaced rows are taken, by default a million logits.
-    The last column is tried both as idk and as a class, so `idk` only says which labels are valid.
+    Args:
+        logits: Your own outputs, with classes at `class_dim`. By default, built-in hard cases. A tensor is
+            checked with its own strides, and is left as it was.
+        labels: Their labels, with the logits' shape less the classes. Without them, labels are made up.
+        idk: Whether the last output is idk. It only says which labels are valid: that column is tried
+            both as idk and as a class.
+        class_dim: The dimension of the classes: 1 for images, -1 for tokens.
+        ignore_index: A label that marks a row as having none.
+        kind: Whether the outputs are `"logits"` or `"probs"`.
+        rows: How many evenly spaced rows to check. By default, those of about a million logits.
+        dtypes: The dtypes to check in. By default a tensor's own, and for anything else all of float32,
+            float16 and bfloat16.
+        progress: Called with each case before it is checked.
 
-    >>> logits = torch.randn(3, 8, dtype=torch.bfloat16).T
-    >>> verify(logits, torch.zeros(8, dtype=torch.long), idk=True).passed
-    True
+    Returns:
+        A `Verdict`, which is true if every check passed.
+
+    Raises:
+        ValueError: If the shapes do not fit, a label is out of range, a row has a NaN, or `labels`, `rows`
+            or `dtypes` is given without logits.
+
+    Example:
+        >>> import torch
+        >>> logits = torch.randn(3, 8, dtype=torch.bfloat16).T
+        >>> verify(logits, torch.zeros(8, dtype=torch.long), idk=True).passed
+        True
     """
     if rows is not None and rows < 1:
         raise ValueError(f"rows is {rows}; it must be at least 1")
@@ -115,7 +152,7 @@ def verify(
             checked += f" ({few:,} in Triton's interpreter)"
 
     findings: list[Finding] = []
-    # Users call this from their validation loops, which keep no gradient and may round every product.
+    # A validation loop may call this with gradients off and autocast on.
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -125,10 +162,7 @@ def verify(
         for listed, group in work:
             for case in listed if group else ():
                 progress(case)
-                findings += check_all(case, group)
-                if isinstance(case, LaidOut):
-                    findings += check_layout(case, group)
-                findings = worst(findings)
+                findings = worst([*findings, *check_all(case, group)])
     return Verdict(tuple(findings), checked, skipped)
 
 

@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+from socrates_fast import __version__
 from socrates_fast.benchmarking import losses, runner
 from socrates_kernels.cpu import CpuKernels
 
@@ -32,6 +33,22 @@ def test_each_job_gives_times_spread_and_memory(cli, flags, names, rival):
         assert (case["backend"], case["rounds"]) == ("cpu", 3)
         assert case["dtype"] in case["name"]
     assert cases[0]["shape"] in ([9, 5], [2, 3, 7])
+
+
+def test_markdown_names_the_machine_and_unsteady_times_get_a_warning(cli, monkeypatch):
+    def take_turns(calls, rounds):
+        return dict.fromkeys(calls, (1.0, 1.0, 2.0, 2.0)) | {"read": (1.0, 1.0, 2.1, 2.1)}
+
+    monkeypatch.setattr(runner, "take_turns", take_turns)
+    status, out, err = cli("bench", "--shape", "9x5", "--device", "cpu", "--metrics", "--markdown")
+    assert (status, err.count("quartiles of read are over twofold apart"), err.count("quartiles")) == (
+        0,
+        2,
+        2,
+    )
+    assert f"socrates-fast {__version__}, torch" in out.splitlines()[0]
+    assert "\n\n| contender | median time | quartiles | time / fused | peak memory |\n| --- | --: |" in out
+    assert "\n| Fused | 1.50 s | 1.00 s to 2.00 s | 1.00× |" in out
 
 
 def test_a_rival_that_fails_is_named_and_the_rest_are_timed(cli, monkeypatch):
@@ -75,6 +92,7 @@ def test_a_wrong_result_is_never_timed(cli, monkeypatch, flags, message):
         ("--shape 8x4x4 --head 4 --class-dim 1", "classes are last"),
         ("--head 0", "width is 0"),
         ("--loss hinge", "socrates, sat, gamblers, focal"),
+        ("--markdown --json", "give one"),
         ("--device tpu", "can run here on cpu"),
     ],
 )

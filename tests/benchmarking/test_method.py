@@ -11,6 +11,7 @@ from socrates_fast.benchmarking.checks import check_loss
 from socrates_fast.benchmarking.formulas import FORMULAS
 from socrates_fast.benchmarking.inputs import logits_and_labels
 from socrates_fast.benchmarking.timing import Prepared
+from socrates_fast.verification.losses import ENTRIES, oracle_loss
 
 CPU = torch.device("cpu")
 
@@ -18,7 +19,6 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("loss", FORMULAS)
 @pytest.mark.parametrize(("shape", "class_dim"), [((9, 5), 1), ((3, 5, 2, 4), 1), ((3, 4, 5), -1)])
 def test_the_formula_is_the_same_loss(loss, shape, class_dim):
-    formula = FORMULAS[loss]
     logits, labels = logits_and_labels(Case("loss", shape, class_dim=class_dim), CPU)
     index = torch.randperm(len(logits))
 
@@ -29,10 +29,10 @@ def test_the_formula_is_the_same_loss(loss, shape, class_dim):
         return value, torch.autograd.grad(value, leaf), targets
 
     torch.testing.assert_close(
-        results(lambda z, t: formula.eager(z, labels, class_dim, t, index)),
+        results(lambda z, t: FORMULAS[loss](z, labels, class_dim, t, index)),
         results(
-            lambda z, t: formula.oracle(
-                z, labels, *[t, index] * formula.entry.has_targets, class_dim=class_dim
+            lambda z, t: oracle_loss(
+                loss, z, labels, *[t, index] * ENTRIES[loss].has_targets, class_dim=class_dim
             )
         ),
     )
@@ -56,7 +56,7 @@ def test_a_wrong_loss_or_target_is_caught():
     stray.register_forward_hook(shrink_targets)
     for criterion, message in [(sf.SocratesLoss(3, gamma=2.01), "the loss"), (stray, "a target")]:
         with pytest.raises(WrongResult, match=message):
-            check_loss(FORMULAS["socrates"], criterion, logits, labels, torch.arange(3))
+            check_loss("socrates", criterion, logits, labels, torch.arange(3))
 
 
 def test_turns_alternate_and_preparation_is_off_the_clock(monkeypatch):

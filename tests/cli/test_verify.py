@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from socrates_fast import verification
+from socrates_fast import __version__, verification
+from socrates_fast.loss_table import LOSSES
 from socrates_fast.verification import Engine, hard_case
 from socrates_kernels.cpu import INSTRUCTION_SETS, CpuKernels
 
-CHECKS = {*verification.LOSSES, "softmax", "metrics", "meter in a loss"}
+CHECKS = {*LOSSES, "cross-entropy", "softmax", "metrics", "meter in a loss"}
 CHECKS |= {"planes", "smoothing", "mixed labels", "linear head", "pnorm"}
 CPU_NAMES = {f"cpu ({name})" for name in INSTRUCTION_SETS}
 
@@ -59,10 +60,23 @@ def test_the_table_gives_errors_beside_tolerances_and_names_what_was_skipped(cli
     assert "passed" in verdict
 
 
+@pytest.mark.usefixtures("quick", "without_triton")
+def test_only_the_worst_of_each_check_is_listed_unless_all_are_asked_for(cli):
+    content = checks_of(cli)
+    short, long = (
+        [x for x in cli("verify", *flags)[1].splitlines() if x.endswith(" ok")] for flags in ([], ["--all"])
+    )
+    assert (len(short), len(long)) == (len(CHECKS), len(content["checks"]))
+    worst = max(each["error"] for each in content["checks"] if each["check"] == "softmax")
+    assert f"{worst:.1e}" in next(line for line in short if "softmax" in line)
+    assert content["machine"]["versions"]["socrates-fast"] == __version__
+    assert f"socrates-fast {__version__}, torch" in cli("verify")[1]
+
+
 @pytest.mark.usefixtures("without_triton")
 def test_the_built_in_cases_pass(cli):
     checks = checks_of(cli)["checks"]
-    assert {check["dtype"] for check in checks} == {case.dtype for case in verification.brief_cases()}
+    assert {check["dtype"] for check in checks} == {case.dtype for case in verification.cases.brief_cases()}
     assert any("x250001" in check["rows"] for check in checks)
 
 

@@ -2,8 +2,12 @@ import pytest
 import torch
 
 import socrates_fast as sf
-from socrates_fast.verification import Engine, check_loss, check_requested_scores, check_softmax, hard_case
+from socrates_fast.verification import Engine, hard_case
 from socrates_fast.verification.findings import relative_error
+from socrates_fast.verification.losses import check_loss, check_softmax
+from socrates_fast.verification.metrics import (
+    check_requested_scores,
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

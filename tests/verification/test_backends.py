@@ -5,20 +5,17 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from socrates_fast.verification import (
-    LOSSES,
-    Case,
-    Engine,
-    check_head,
-    check_loss,
+from socrates_fast.loss_table import LOSSES
+from socrates_fast.verification import Case, Engine, hard_case
+from socrates_fast.verification.cases import KINDS, WIDTHS
+from socrates_fast.verification.heads import check_head
+from socrates_fast.verification.losses import check_loss, check_softmax
+from socrates_fast.verification.metrics import (
     check_loss_meter,
     check_metrics,
     check_planar_metrics,
     check_requested_scores,
-    check_softmax,
-    hard_case,
 )
-from socrates_fast.verification.cases import KINDS, WIDTHS
 from socrates_kernels.interface import DTYPES
 
 REDUCTIONS = ("mean", "sum", "none")

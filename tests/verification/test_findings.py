@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from socrates_fast.verification import Finding, relative_error, worst
-from socrates_fast.verification.findings import largest_error
+from socrates_fast.verification import Finding, relative_error
+from socrates_fast.verification.findings import largest_error, worst
 
 INF = math.inf
 NAN = math.nan

@@ -6,16 +6,13 @@ import random
 import pytest
 import torch
 
-from socrates_fast.verification import (
-    LOSSES,
-    Case,
-    Engine,
-    check_loss,
-    check_metrics,
-    check_softmax,
-    hard_case,
-)
+from socrates_fast.loss_table import LOSSES
+from socrates_fast.verification import Case, Engine, hard_case
 from socrates_fast.verification.cases import KINDS
+from socrates_fast.verification.losses import check_loss, check_softmax
+from socrates_fast.verification.metrics import (
+    check_metrics,
+)
 from socrates_kernels.interface import DTYPES
 
 

@@ -10,11 +10,11 @@ from socrates_kernels.gpu.commit import Counts, Results, average_spans, commit_l
 from socrates_kernels.gpu.forward import loss_rows
 from socrates_kernels.gpu.launch import INTERPRETED
 from socrates_kernels.gpu.mixed import find_peaks
-from socrates_kernels.gpu.plans import ScanPlan, blocks, layout_of, plan_gradient, plan_loss, plan_scores
+from socrates_kernels.gpu.plans import ScanPlan, ceil_div, layout_of, plan_gradient, plan_loss, plan_scores
 from socrates_kernels.gpu.pnorm import pnorm_rows
 from socrates_kernels.gpu.rows import Layout
 from socrates_kernels.gpu.rules import RULES
-from socrates_kernels.gpu.scores import FLOAT_FIELDS, Bins, Kept, Truth, bin_rows, scan_logits
+from socrates_kernels.gpu.scores import FLOAT_FIELDS, Bins, KeptFields, TrueLabels, bin_rows, scan_logits
 from socrates_kernels.gpu.softmax import softmax_rows
 from socrates_kernels.gpu.split import WORDS_PER_PART, Parts, scan_parts
 from socrates_kernels.gpu.words import FACTOR_WORDS, PREDICTION, SCANNED_PER_ROW
@@ -35,19 +35,20 @@ from socrates_kernels.interface import (
 __all__ = ["RULES", "GpuKernels"]
 
 _NO_BATCH = Batch(None)  # type: ignore[arg-type]
-_NO_FIELDS = Kept(None, 0)
 
 
 class GpuKernels:
+    """The Triton backend. `interface.Kernels` documents each method."""
+
     def read_mixed(self, labels: Tensor, classes: int) -> Mixed:
         layout = layout_of(labels.shape, labels.stride(), labels.shape[1] - classes)
-        tile = shapes.plain_tile(classes, is_planar(labels))
+        tile = shapes.elementwise_tile(classes, is_planar(labels))
         mixed = Mixed(
             labels.new_empty(layout.rows, dtype=torch.int64),
             labels.new_empty(layout.rows, dtype=torch.int64),
             labels.new_empty(layout.rows, 3, dtype=torch.float32),
         )
-        find_peaks.launch(blocks(layout.rows, tile.rows), (tile,), labels, layout, mixed)
+        find_peaks.launch(ceil_div(layout.rows, tile.rows), (tile,), labels, layout, mixed)
         return mixed
 
     def saved_size(self, rows: int, spec: LossSpec) -> int:
@@ -105,31 +106,31 @@ class GpuKernels:
         if tile.split:
             parts = _scan_parts(logits, plan, _NO_BATCH, scale, False)
         ignores = labels is not None and spec.ignore_index is not None
-        truth = Truth(labels, int(ignores), spec.ignore_index or 0, spec.first_row)
+        truth = TrueLabels(labels, int(ignores), spec.ignore_index or 0, spec.first_row)
         scanned = logits.new_empty(SCANNED_PER_ROW, layout.rows, dtype=torch.int32)
         scan_logits.launch(programs, (tile,), logits, layout, parts, truth, scale, scanned)
-        if not keep:
-            _bin_rows(scanned, layout, truth, scale, tally, _NO_FIELDS)
-            return {}
 
         names = [name for name in FLOAT_FIELDS if name in keep]
         floats = logits.new_empty(len(names), layout.rows, dtype=torch.float32)
         wanted = sum(1 << FLOAT_FIELDS.index(name) for name in names)
-        _bin_rows(scanned, layout, truth, scale, tally, Kept(floats, wanted))
-        fields = dict(zip(names, floats, strict=True))
+        _bin_rows(scanned, layout, truth, scale, tally, KeptFields(floats, wanted))
+        fields = {name: floats[line] for line, name in enumerate(names)}
         if "prediction" in keep:
             fields["prediction"] = scanned[PREDICTION.value].long()
         if "correct" in keep:
             fields["correct"] = scanned[PREDICTION.value] == (-1 if labels is None else labels)
         if "pnorm_key" in keep:
-            fields["pnorm_key"] = _pnorm_keys(logits, layout, scanned)
+            keys = logits.new_empty(layout.rows, dtype=torch.float32)
+            tile = shapes.elementwise_tile(layout.classes, is_planar(logits))
+            pnorm_rows.launch(ceil_div(layout.rows, tile.rows), (tile,), logits, layout, scanned, keys)
+            fields["pnorm_key"] = keys
         return fields
 
 
 def _loss_rows(
     logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None, may_commit: bool
 ) -> Results:
-    """The results have no sums if the kernel has committed them itself."""
+    """Scan the rows and apply the rule. `sums` is None if the same launch could also do the commit."""
     aligned = not logits.data_ptr() % 16
     scan, settings, constants, loss_shape, saved_size = plan_loss(
         logits.shape, logits.stride(), logits.itemsize, aligned, spec, tally is not None, may_commit
@@ -151,8 +152,8 @@ def _loss_rows(
     num_targets = -1 if targets is None else targets.numel()
     loss_rows.launch(programs, constants, logits, layout, parts, batch, num_targets, settings, out)
     if tally is not None:
-        truth = Truth(batch.labels, 1, spec.ignore_index, -1)
-        _bin_rows(out.scanned, layout, truth, 1.0, tally, _NO_FIELDS)
+        truth = TrueLabels(batch.labels, 1, spec.ignore_index, -1)
+        _bin_rows(out.scanned, layout, truth, 1.0, tally, KeptFields(None, 0))
     return out
 
 
@@ -173,7 +174,7 @@ def _commit(out: Results, batch: Batch, reduction: int) -> None:
             out = out._replace(moved=_sample_means(out.moved, batch.span))
         samples = out.moved.numel()
         num_targets = batch.targets.numel()
-    programs = min(blocks(samples, shapes.COMMIT.rows), shapes.COMMIT_PROGRAMS) or 1
+    programs = min(ceil_div(samples, shapes.COMMIT.rows), shapes.COMMIT_PROGRAMS) or 1
     parts = out.sums.shape[0]
     commit_loss.launch(
         programs, (shapes.COMMIT,), out.sums, parts, batch, samples, num_targets, reduction, out
@@ -181,32 +182,28 @@ def _commit(out: Results, batch: Batch, reduction: int) -> None:
 
 
 def _sample_means(means: Tensor, span: int) -> Tensor:
+    """Average the moved targets over each sample's `span` positions, in as many launches as that takes."""
     samples = means.numel() // span
     source = Counts(None, span)
     while source.span > 1:
         tile = next((tile for tile in shapes.SPANS if source.span <= tile.block), shapes.SPANS[-1])
-        pieces = blocks(source.span, tile.block)
+        pieces = ceil_div(source.span, tile.block)
         merged = means.new_empty(samples * pieces)
         out = Counts(torch.empty_like(merged), pieces)
         average_spans.launch(
-            blocks(samples * pieces, tile.rows), (tile,), means, source, merged, out, samples
+            ceil_div(samples * pieces, tile.rows), (tile,), means, source, merged, out, samples
         )
         means = merged
         source = out
     return means
 
 
-def _bin_rows(scanned: Tensor, layout: Layout, truth: Truth, scale: float, tally: Tally, kept: Kept) -> None:
+def _bin_rows(
+    scanned: Tensor, layout: Layout, truth: TrueLabels, scale: float, tally: Tally, kept: KeptFields
+) -> None:
     bins = Bins(tally.words, tally.bins, tally.resolution, int(tally.full), 1.0 + tally.slack)
-    programs = blocks(layout.rows, shapes.BINS.rows)
+    programs = ceil_div(layout.rows, shapes.BINS.rows)
     bin_rows.launch(programs, (shapes.BINS,), scanned, layout, truth, scale, bins, kept)
-
-
-def _pnorm_keys(logits: Tensor, layout: Layout, scanned: Tensor) -> Tensor:
-    keys = logits.new_empty(layout.rows, dtype=torch.float32)
-    tile = shapes.plain_tile(layout.classes, is_planar(logits))
-    pnorm_rows.launch(blocks(layout.rows, tile.rows), (tile,), logits, layout, scanned, keys)
-    return keys
 
 
 def _softmax(logits: Tensor, upstream: Tensor | None, temperature: float) -> Tensor:
@@ -217,6 +214,6 @@ def _softmax(logits: Tensor, upstream: Tensor | None, temperature: float) -> Ten
     tile = shapes.tile_for(shapes.SOFTMAX, layout.classes, logits.itemsize, aligned)
     constants = (tile, upstream is not None)
     softmax_rows.launch(
-        blocks(layout.rows, tile.rows), constants, logits, second, result, layout, 1 / temperature
+        ceil_div(layout.rows, tile.rows), constants, logits, second, result, layout, 1 / temperature
     )
     return result

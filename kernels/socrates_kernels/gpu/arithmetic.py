@@ -10,12 +10,13 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
+    """e to the x, through the hardware's base-2 instruction."""
     return tl.exp2(x * LOG2_E)
 
 
 @triton.jit
 def one_minus_exp(x: tl.tensor) -> tl.tensor:
-    """For x <= 0, accurate near 0."""
+    """1 - exp(x) for x <= 0. A series keeps it accurate near 0."""
     series = 1 + x * (1 / 7)
     for term in tl.static_range(6, 1, -1):
         series = 1 + x * (1 / term) * series
@@ -24,14 +25,14 @@ def one_minus_exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
-    """For finite x > -1. The second term puts back what rounding 1 + x lost."""
+    """ln(1 + x) for finite x > -1. The second term restores what was lost in rounding 1 + x."""
     total = 1 + x
     return tl.log(total) + (x - (total - 1)) / total
 
 
 @triton.jit
 def finite(maximum: tl.tensor) -> tl.tensor:
-    """A maximum that can be subtracted: -inf minus -inf would be NaN, where the term should be 0."""
+    """Replace -inf by the lowest float, so that exp(-inf - maximum) is 0 and not NaN."""
     return tl.maximum(maximum, LOWEST)
 
 
@@ -43,5 +44,5 @@ def only_if(flag: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def weighted(weight: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """A zero weight times anything, such as ln 0, is 0."""
+    """`weight * value`, but 0 for a weight of 0 even where the value is infinite or NaN."""
     return tl.where(weight == 0, 0.0, weight * value)

@@ -21,6 +21,7 @@ def _in_units(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def add_total(total: tl.tensor, values: tl.tensor, counted: tl.tensor) -> None:
+    """Add the values of the rows that count to one float64 total."""
     tl.atomic_add(total, tl.sum(_in_units(tl.where(counted, values, 0.0))) / UNITS, sem="relaxed")
 
 
@@ -29,17 +30,18 @@ def add_confidence(
     totals: tl.tensor,
     counts: tl.tensor,
     bins: tl.tensor,
-    widened: tl.tensor,
+    edge_factor: tl.tensor,
     confidence: tl.tensor,
     correct: tl.tensor,
     counted: tl.tensor,
 ) -> None:
-    """One reduction and three atomics for each bin that is not empty. Edges are scaled by `widened`."""
+    """Add rows to the calibration bins, with one reduction and three atomics for each bin that has any."""
     confidence = tl.where(counted, confidence, 0.0)
     size = tl.zeros_like(confidence) + bins
     edge = tl.floor(confidence * size + 0.5)
-    place = edge.to(tl.int32) - tl.where(confidence > tl.div_rn(edge, size) * widened, 0, 1)
+    place = edge.to(tl.int32) - tl.where(confidence > tl.div_rn(edge, size) * edge_factor, 0, 1)
     place = tl.where(counted, tl.minimum(tl.maximum(place, 0), bins - 1), bins)
+    # One int64 sums three things: the confidence in 36 bits, then the wrong and the right rows in 12 each.
     packed = _in_units(confidence).to(tl.int64) + (tl.where(correct, 1 << 12, 1).to(tl.int64) << 36)
 
     current = tl.min(place)
@@ -55,7 +57,7 @@ def add_confidence(
 def add_key(
     counts: tl.tensor, resolution: tl.tensor, key: tl.tensor, correct: tl.tensor, counted: tl.tensor
 ) -> None:
-    """There are more of these bins than a program has rows, so only the open ends are summed beforehand."""
+    """Add rows to the ranking bins. Rows seldom share one, so only the two open ends are summed first."""
     last = resolution - 1
     place = (tl.where(counted, key, 0.0).to(tl.float64) - KEY_LOW) * resolution / (KEY_HIGH - KEY_LOW)
     place = tl.minimum(tl.maximum(place, 0.0), last.to(tl.float64)).to(tl.int32)

@@ -8,8 +8,8 @@ import triton.language as tl
 from socrates_kernels import interface
 from socrates_kernels.gpu.labels import BatchTensors, target_slot
 from socrates_kernels.gpu.launch import Float32s, Float64s, Int32s, Int64, Kernel
-from socrates_kernels.gpu.rows import present, program_rows
-from socrates_kernels.gpu.words import put_factor
+from socrates_kernels.gpu.rows import is_given, program_rows
+from socrates_kernels.gpu.words import store_factor
 
 MEAN = tl.constexpr(interface.MEAN)
 NONE = tl.constexpr(interface.NONE)
@@ -26,7 +26,7 @@ class Results(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """How many positions each of a sample's `span` means stands for. If absent: one, or none for a NaN."""
+    """A sample has `span` partial means, each over `counts` positions. With no counts, each is of one."""
 
     counts: Float32s
     span: Int64
@@ -34,10 +34,10 @@ class Counts(NamedTuple):
 
 @triton.jit
 def reduce_loss(out: Results, reduction: tl.tensor, total: tl.tensor, weight: tl.tensor) -> None:
-    """With NONE, a row out of range spoils only its own loss and gradient."""
+    """Store the reduced loss and its factor. With NONE, a row out of range makes only its own loss NaN."""
     factor = tl.where(reduction == MEAN, tl.where(weight == 0, 0.0, 1 / weight), 1.0)
     factor = tl.where(reduction == NONE, 1.0, tl.where(weight == weight, factor, weight))
-    put_factor(out.saved, factor.to(tl.float32))
+    store_factor(out.saved, factor.to(tl.float32))
     tl.store(out.loss, (total * factor).to(tl.float32), reduction != NONE)
 
 
@@ -93,7 +93,7 @@ def average_spans(
     offset = (piece // out.span * source.span)[:, None] + position
     means = tl.load(values + offset, position < source.span, other=float("nan"))
     counts = tl.where(means == means, 1.0, 0.0)
-    if present(source.counts):
+    if is_given(source.counts):
         counts = tl.load(source.counts + offset, position < source.span, other=0.0)
     count = tl.sum(counts.to(tl.float64), 1)
     total = tl.sum(tl.where(means == means, means, 0.0).to(tl.float64) * counts, 1)

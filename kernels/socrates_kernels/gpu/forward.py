@@ -9,10 +9,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from socrates_kernels.gpu.any_scan import scan
 from socrates_kernels.gpu.arithmetic import INF, only_if, weighted
 from socrates_kernels.gpu.commit import NONE, Results, reduce_loss
-from socrates_kernels.gpu.fetch import scan
-from socrates_kernels.gpu.labels import BatchTensors, Labelling, Labels, read_labels
+from socrates_kernels.gpu.labels import BatchTensors, Labels, LabelSettings, read_labels
 from socrates_kernels.gpu.launch import Int32, Kernel
 from socrates_kernels.gpu.mixed import add_other, smooth
 from socrates_kernels.gpu.rows import Layout, load_column, load_idk, program_rows, row_address
@@ -35,9 +35,9 @@ from socrates_kernels.gpu.words import (
     SCALE,
     OptionalLines,
     Words,
-    put,
-    put_factor,
-    put_scan,
+    store_factor,
+    store_line,
+    store_scan,
 )
 
 
@@ -45,7 +45,7 @@ class Settings(NamedTuple):
     """A `LossSpec`, as the kernel takes it."""
 
     rule: Rule
-    labelling: Labelling
+    label_settings: LabelSettings
     lines: OptionalLines
     reduction: Int32
 
@@ -56,20 +56,20 @@ class Steps(NamedTuple):
     soft: bool  # Smoothed or mixed labels.
     mixed: bool
     metered: bool
-    commits: bool  # Only with one program.
+    commits: bool  # Whether it also does the work of `commit_loss`, as a single program can.
 
 
-class Outcome(NamedTuple):
-    """Of each row, before its weight."""
+class RowResults(NamedTuple):
+    """What the rule gives for each row, before the class weight is applied."""
 
     p: Probabilities
     terms: Terms
-    at_other: tl.tensor
-    t: tl.tensor
+    at_other: tl.tensor  # The gradient at the second of two mixed labels.
+    t: tl.tensor  # The moved target.
 
 
 @triton.jit
-def _outcome(
+def _row_results(
     address: tl.tensor,
     layout: Layout,
     s: Scan,
@@ -77,7 +77,7 @@ def _outcome(
     labels: Labels,
     rule: Rule,
     STEPS: tl.constexpr,
-) -> Outcome:
+) -> RowResults:
     z_u = tl.where(rule.uses_idk != 0, z_u, -INF)
     p = probabilities(s, load_column(address, layout, labels.y), z_u)
     source, not_source = target_source(p, rule)
@@ -96,14 +96,14 @@ def _outcome(
     if STEPS.mixed:
         other = apply_rule(p_other, t, not_t, rule)
         terms, at_other = add_other(terms, other, p, p_other.y, s, labels, layout.classes)
-    return Outcome(p, terms, at_other, t)
+    return RowResults(p, terms, at_other, t)
 
 
 @triton.jit
 def _save(
     words: Words,
     lines: OptionalLines,
-    outcome: Outcome,
+    results: RowResults,
     labels: Labels,
     rival: tl.tensor,
     weight: tl.tensor,
@@ -111,22 +111,22 @@ def _save(
     TILE: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
-    terms = outcome.terms
+    terms = results.terms
     factor = tl.where((tl.abs(terms.loss) < INF) | (weight == 0), weight, float("nan"))
-    put(words, PEAK, outcome.p.peak, TILE)
-    put(words, SCALE, weighted(factor, -terms.total * outcome.p.p_peak), TILE)
-    put(words, LABEL, labels.y, TILE)
-    put(words, AT_LABEL, weighted(factor, terms.at_y), TILE)
+    store_line(words, PEAK, results.p.peak, TILE)
+    store_line(words, SCALE, weighted(factor, -terms.total * results.p.p_peak), TILE)
+    store_line(words, LABEL, labels.y, TILE)
+    store_line(words, AT_LABEL, weighted(factor, terms.at_y), TILE)
     if lines.at_idk != 0:
-        put(words, lines.at_idk, weighted(factor, terms.at_u), TILE)
+        store_line(words, lines.at_idk, weighted(factor, terms.at_u), TILE)
     if lines.rival != 0:
-        put(words, lines.rival, rival, TILE)
-        put(words, lines.rival + 1, weighted(factor, terms.at_k), TILE)
+        store_line(words, lines.rival, rival, TILE)
+        store_line(words, lines.rival + 1, weighted(factor, terms.at_k), TILE)
     if STEPS.soft:
-        put(words, lines.floor, weighted(factor, labels.epsilon / classes), TILE)
+        store_line(words, lines.floor, weighted(factor, labels.epsilon / classes), TILE)
     if STEPS.mixed:
-        put(words, lines.other, labels.other, TILE)
-        put(words, lines.other + 1, weighted(factor, outcome.at_other), TILE)
+        store_line(words, lines.other, labels.other, TILE)
+        store_line(words, lines.other + 1, weighted(factor, results.at_other), TILE)
 
 
 @Kernel
@@ -142,25 +142,28 @@ def loss_rows(
     TILE: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
-    """A label or an index out of range gets a weight of NaN, which spoils the loss and stops the commit."""
+    """Scan each row, apply the rule and save what the gradient needs.
+
+    A label or an index out of range gets a weight of NaN, which makes the loss NaN and stops the commit.
+    """
     program = first_program + tl.program_id(0)
     row, live = program_rows(program, layout.rows, TILE)
     address = row_address(logits, layout, row)
-    labels = read_labels(address, layout, batch, num_targets, settings.labelling, row, live, STEPS.mixed)
+    labels = read_labels(address, layout, batch, num_targets, settings.label_settings, row, live, STEPS.mixed)
     avoid = tl.where(settings.rule.uses_rival != 0, labels.y, -1)
     s = scan(address, layout, parts, row, avoid, 1.0, TILE, STEPS.soft)
     z_u = load_idk(address, layout, live)
     if STEPS.metered:
         z_true = load_column(address, layout, labels.true)
-        put_scan(Words(out.scanned + row, layout.rows, live), s, z_true, z_u, TILE)
-    outcome = _outcome(address, layout, s, z_u, labels, settings.rule, STEPS)
+        store_scan(Words(out.scanned + row, layout.rows, live), s, z_true, z_u, TILE)
+    results = _row_results(address, layout, s, z_u, labels, settings.rule, STEPS)
 
     # An ignored row gives 0 whatever it holds, and so does a zero weight times an infinite loss.
-    loss = outcome.terms.loss
+    loss = results.terms.loss
     weight = tl.where((labels.y >= 0) & (loss != loss), float("nan"), labels.weight)
     row_loss = weighted(weight, loss)
     saved = Words(out.saved + FACTOR_WORDS + row, layout.rows, live)
-    _save(saved, settings.lines, outcome, labels, s.rival, weight, layout.classes, TILE, STEPS)
+    _save(saved, settings.lines, results, labels, s.rival, weight, layout.classes, TILE, STEPS)
     tl.store(out.loss + row, row_loss, only_if(settings.reduction == NONE, live))
 
     moves = only_if(num_targets >= 0, (labels.y >= 0) & (tl.abs(loss) < INF))
@@ -169,10 +172,10 @@ def loss_rows(
     if STEPS.commits:
         reduce_loss(out, settings.reduction, total, total_weight)
         tl.debug_barrier()
-        tl.store(batch.targets + labels.slot, outcome.t, only_if(total_weight == total_weight, moves))
+        tl.store(batch.targets + labels.slot, results.t, only_if(total_weight == total_weight, moves))
     else:
-        tl.store(out.moved + row, tl.where(moves, outcome.t, float("nan")), only_if(num_targets >= 0, live))
+        tl.store(out.moved + row, tl.where(moves, results.t, float("nan")), only_if(num_targets >= 0, live))
         tl.store(out.sums + 2 * program.to(tl.int64), total)
         tl.store(out.sums + 2 * program.to(tl.int64) + 1, total_weight)
         if program == 0:
-            put_factor(out.saved, 1.0)
+            store_factor(out.saved, 1.0)

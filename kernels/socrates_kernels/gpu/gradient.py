@@ -18,7 +18,7 @@ from socrates_kernels.gpu.rows import (
     body_of,
     edge_column,
     load,
-    packed,
+    packed_address,
     program_rows,
     row_address,
     store,
@@ -31,13 +31,13 @@ from socrates_kernels.gpu.words import (
     SCALE,
     OptionalLines,
     Words,
-    get,
-    get_column,
+    load_floats,
+    load_integers,
 )
 
 
 class Sweep(NamedTuple):
-    """Each tile of rows has `blocks` programs, and each of those takes `width` columns."""
+    """The layouts of a backward pass. Each tile of rows has `blocks` programs, of `width` columns each."""
 
     logits: Layout
     gradient: Layout
@@ -80,24 +80,24 @@ def _read_saved(
     other = tl.full(row.shape, -1, tl.int32)
     rival = other
     if lines.at_idk != 0:
-        at_idk = factor * get(words, lines.at_idk, TILE)
+        at_idk = factor * load_floats(words, lines.at_idk, TILE)
     if lines.rival != 0:
-        rival = get_column(words, lines.rival, TILE)
-        at_rival = factor * get(words, lines.rival + 1, TILE)
+        rival = load_integers(words, lines.rival, TILE)
+        at_rival = factor * load_floats(words, lines.rival + 1, TILE)
     if SOFT:
-        floor = factor * get(words, lines.floor, TILE)
+        floor = factor * load_floats(words, lines.floor, TILE)
         if lines.other != 0:
-            other = get_column(words, lines.other, TILE)
-            at_other = factor * get(words, lines.other + 1, TILE)
-    scale = factor * get(words, SCALE, TILE)
-    peak = tl.where(scale != 0, get(words, PEAK, TILE), 0.0)
-    label = get_column(words, LABEL, TILE)
-    at_label = factor * get(words, AT_LABEL, TILE)
+            other = load_integers(words, lines.other, TILE)
+            at_other = factor * load_floats(words, lines.other + 1, TILE)
+    scale = factor * load_floats(words, SCALE, TILE)
+    peak = tl.where(scale != 0, load_floats(words, PEAK, TILE), 0.0)
+    label = load_integers(words, LABEL, TILE)
+    at_label = factor * load_floats(words, AT_LABEL, TILE)
     return Saved(peak, scale, floor, label, at_label, other, at_other, rival, at_rival, at_idk)
 
 
 @triton.jit
-def _real_classes(z: tl.tensor, column: tl.tensor, row: Saved, SOFT: tl.constexpr) -> tl.tensor:
+def _gradient_at(z: tl.tensor, column: tl.tensor, row: Saved, SOFT: tl.constexpr) -> tl.tensor:
     values = row.scale * exp(z - row.peak)
     if SOFT:
         values -= row.floor
@@ -119,7 +119,7 @@ def loss_gradient(
     TILE: tl.constexpr,
     SOFT: tl.constexpr,
 ) -> None:
-    """A program writes one block of its rows' bodies, and with the first their edges."""
+    """Write the gradient of rows. A program takes a block of their bodies, and the first also their edges."""
     layout = sweep.logits
     # The rows that the forward pass read last may still be in cache.
     program = first_program + tl.num_programs(0) - 1 - tl.program_id(0)
@@ -135,13 +135,13 @@ def loss_gradient(
         offset = program % sweep.blocks * TILE.block + tl.arange(0, TILE.block)
         inside = live[:, None] & (offset[None, :] < body.length[:, None])
         z = load(body_address(source, body, offset, layout.stride, TILE.aligned), inside & read)
-        values = _real_classes(z, body.start[:, None] + offset[None, :], each, SOFT)
+        values = _gradient_at(z, body.start[:, None] + offset[None, :], each, SOFT)
         store(body_address(out, body, offset, 1, True), values, inside)
     if program % sweep.blocks == 0:
         column = edge_column(tl.arange(0, TILE.slots)[None, :], body.start[:, None], body.length[:, None])
         on_edge = live[:, None] & (column < layout.classes + layout.idk)
         edge = load(source[:, None] + column.to(tl.int64) * layout.stride, on_edge & read)
-        edge = tl.where(column == layout.classes, each.at_idk, _real_classes(edge, column, each, SOFT))
+        edge = tl.where(column == layout.classes, each.at_idk, _gradient_at(edge, column, each, SOFT))
         store(out[:, None] + column, edge, on_edge)
 
 
@@ -157,7 +157,7 @@ def planar_gradient(
     TILE: tl.constexpr,
     SOFT: tl.constexpr,
 ) -> None:
-    """A program writes some of the planes of its rows, and with the first of them idk's."""
+    """Write the gradient of planes. A program takes some planes of its rows, and the first also idk's."""
     layout = sweep.logits
     program = first_program + tl.num_programs(0) - 1 - tl.program_id(0)
     row, live = program_rows(program // sweep.blocks, layout.rows, TILE)
@@ -167,13 +167,15 @@ def planar_gradient(
 
     first = program % sweep.blocks * sweep.width
     if (first == 0) & (layout.idk != 0):
-        store(packed(out, layout.classes.to(tl.int64) * sweep.gradient.stride, TILE), each.at_idk, live)
+        store(
+            packed_address(out, layout.classes.to(tl.int64) * sweep.gradient.stride, TILE), each.at_idk, live
+        )
     end = tl.minimum(first + sweep.width, layout.classes)
     while first < end:
         planes = load_planes(source, layout, first, TILE)
         for step in tl.static_range(tl.constexpr(TILE.block)):
             column = tl.full(row.shape, step, tl.int32) + first
-            values = _real_classes(tl.where(each.scale != 0, planes[step], -INF), column, each, SOFT)
-            address = packed(out, (first + step).to(tl.int64) * sweep.gradient.stride, TILE)
+            values = _gradient_at(tl.where(each.scale != 0, planes[step], -INF), column, each, SOFT)
+            address = packed_address(out, (first + step).to(tl.int64) * sweep.gradient.stride, TILE)
             store(address, values, live & (column < end))
         first += TILE.block

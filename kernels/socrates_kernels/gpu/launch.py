@@ -21,7 +21,7 @@ _interpreter = threading.Lock()  # It patches Triton's own modules while it runs
 # HIP takes under 2**32 threads in a launch, and a program has up to 1,024. Larger grids go in several.
 MAX_PROGRAMS = 2**21
 
-# The members of a named tuple that crosses into a kernel. None crosses as a null pointer.
+# The types for the fields of a named tuple that is passed to a kernel. None is passed as a null pointer.
 Int32 = Annotated[Any, "i32"]
 Int64 = Annotated[Any, "i64"]
 Float32 = Annotated[Any, "fp32"]
@@ -93,7 +93,7 @@ def _run(code: Any, programs: int, arguments: tuple) -> None:
 
 
 def _type_of(name: str, annotation: Any, value: Any) -> Any:
-    """The entry in a signature, once the value is seen to fit."""
+    """Return an argument's type as Triton spells it, and raise if the value is not of that type."""
     if annotation is tl.tensor:
         return _POINTERS[value.dtype]
     if isinstance(annotation, tl.dtype):

@@ -9,7 +9,7 @@ from socrates_kernels import interface
 from socrates_kernels.gpu.arithmetic import INF, weighted
 from socrates_kernels.gpu.labels import Labels
 from socrates_kernels.gpu.launch import Float32s, Int64s, Kernel
-from socrates_kernels.gpu.rows import Layout, load_column, load_idk, load_plainly, program_rows, row_address
+from socrates_kernels.gpu.rows import Layout, load_block, load_column, load_idk, program_rows, row_address
 from socrates_kernels.gpu.rules import Probabilities, Probability, Terms
 from socrates_kernels.gpu.scan import NO_COLUMN, Scan
 
@@ -29,14 +29,14 @@ class MixedTensors(NamedTuple):
 def find_peaks(
     first_program: tl.int32, weights: tl.tensor, layout: Layout, out: MixedTensors, TILE: tl.constexpr
 ) -> None:
-    """One pass finds the floor, and a second what stands above it."""
+    """Read mixed labels. One pass finds each row's least entry, and a second the entries above it."""
     row, live = program_rows(first_program + tl.program_id(0), layout.rows, TILE)
     address = row_address(weights, layout, row)
     lows = tl.full((TILE.rows, TILE.block), INF, tl.float32)
     sums = tl.full((TILE.rows, TILE.block), 0, tl.float32)
     first = 0
     while first < layout.classes:
-        column, w = load_plainly(address, layout, first, TILE)
+        column, w = load_block(address, layout, first, TILE)
         lows = tl.where(column < layout.classes, tl.minimum(lows, w), lows)
         sums += tl.where(column < layout.classes, w, 0.0)
         first += TILE.block
@@ -48,7 +48,7 @@ def find_peaks(
     rights = counts - 1
     first = 0
     while first < layout.classes:
-        column, w = load_plainly(address, layout, first, TILE)
+        column, w = load_block(address, layout, first, TILE)
         is_peak = w - floor[:, None] > floor[:, None] * FLAT
         counts += is_peak.to(tl.int32)
         lefts = tl.where(is_peak, tl.minimum(lefts, column), lefts)
@@ -62,18 +62,18 @@ def find_peaks(
     w_right = load_column(address, layout, right)
     highest = tl.maximum(w_left, w_right)
     w_idk = tl.where(layout.idk != 0, load_idk(address, layout, live), 0.0)
-    sound = (peaks >= 1) & (peaks <= 2) & (tl.abs(tl.sum(sums, 1) + w_idk - 1) <= SUM_TOLERANCE)
-    sound &= (w_idk >= 0) & (w_idk <= least * (1 + FLAT)) & (w_idk < highest)
+    valid = (peaks >= 1) & (peaks <= 2) & (tl.abs(tl.sum(sums, 1) + w_idk - 1) <= SUM_TOLERANCE)
+    valid &= (w_idk >= 0) & (w_idk <= least * (1 + FLAT)) & (w_idk < highest)
 
     higher = highest - floor
     lower = tl.where(peaks == 2, tl.minimum(w_left, w_right) - floor, 0.0)
     epsilon = floor * layout.classes
     total = higher + lower + epsilon
-    tl.store(out.labels + row, tl.where(sound, tl.where(w_right > w_left, right, left), -1), live)
-    tl.store(out.other + row, tl.where(sound, tl.where(w_right > w_left, left, right), -1), live)
-    tl.store(out.shares + 3 * row, tl.where(sound, tl.div_rn(higher, total), 0.0), live)
-    tl.store(out.shares + 3 * row + 1, tl.where(sound, tl.div_rn(lower, total), 0.0), live)
-    tl.store(out.shares + 3 * row + 2, tl.where(sound, tl.div_rn(epsilon, total), 0.0), live)
+    tl.store(out.labels + row, tl.where(valid, tl.where(w_right > w_left, right, left), -1), live)
+    tl.store(out.other + row, tl.where(valid, tl.where(w_right > w_left, left, right), -1), live)
+    tl.store(out.shares + 3 * row, tl.where(valid, tl.div_rn(higher, total), 0.0), live)
+    tl.store(out.shares + 3 * row + 1, tl.where(valid, tl.div_rn(lower, total), 0.0), live)
+    tl.store(out.shares + 3 * row + 2, tl.where(valid, tl.div_rn(epsilon, total), 0.0), live)
 
 
 @triton.jit

@@ -4,17 +4,17 @@ import triton
 import triton.language as tl
 
 from socrates_kernels.gpu.arithmetic import INF, LOG2_E, finite, weighted
-from socrates_kernels.gpu.rows import Layout, load, packed
+from socrates_kernels.gpu.rows import Layout, load, packed_address
 from socrates_kernels.gpu.scan import NO_COLUMN, Scan
 
 
 @triton.jit
 def load_planes(row: tl.tensor, layout: Layout, first: tl.tensor, TILE: tl.constexpr) -> tuple:
-    """A block of real classes, with -inf beyond the last. All its loads start before any is waited for."""
+    """Load a block of real classes, with -inf beyond the last. The loads are all in flight together."""
     planes = ()  # type: tuple
     for step in tl.static_range(tl.constexpr(TILE.block)):
         column = tl.full(row.shape, step, tl.int32) + first
-        address = packed(row, (first + step).to(tl.int64) * layout.stride, TILE)
+        address = packed_address(row, (first + step).to(tl.int64) * layout.stride, TILE)
         planes += (load(address, column < layout.classes),)
     return planes
 
@@ -36,6 +36,7 @@ def scan_planes(
     TILE: tl.constexpr,
     MEAN_GAP: tl.constexpr,
 ) -> Scan:
+    """Scan the rows at these addresses. `avoid` is the column that cannot be the rival, or -1."""
     scale = inverse_temperature * LOG2_E
     share = 1 / layout.classes.to(tl.float32)
     zeros = tl.full(row.shape, 0, tl.float32)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from socrates_kernels.gpu import shapes
 from socrates_kernels.gpu.forward import Settings, Steps
 from socrates_kernels.gpu.gradient import Sweep, loss_gradient, planar_gradient
-from socrates_kernels.gpu.labels import Labelling
+from socrates_kernels.gpu.labels import LabelSettings
 from socrates_kernels.gpu.launch import Kernel
 from socrates_kernels.gpu.rows import Layout
 from socrates_kernels.gpu.rules import rule_for
@@ -20,19 +20,23 @@ from socrates_kernels.gpu.words import ALWAYS_SAVED, FACTOR_WORDS, OptionalLines
 from socrates_kernels.interface import MEAN, NONE, SUM, LossSpec
 
 _PLANS = 256
-_WHOLE = Parts(None, 0, 0)
+_NOT_SPLIT = Parts(None, 0, 0)
 
 Sizes = tuple[int, ...]
 
 
 class ScanPlan(NamedTuple):
+    """How a kernel that scans rows is launched."""
+
     layout: Layout
     tile: Tile
     programs: int
-    parts: Parts  # Still without their tensor.
+    parts: Parts  # Its `scans` are None: each call allocates its own.
 
 
 class LossPlan(NamedTuple):
+    """How `loss_rows` is launched, and the sizes of what it writes."""
+
     scan: ScanPlan
     settings: Settings
     constants: tuple[Tile, Steps]
@@ -41,30 +45,32 @@ class LossPlan(NamedTuple):
 
 
 class GradientPlan(NamedTuple):
+    """Which kernel writes a gradient, and how it is launched."""
+
     kernel: Kernel
     programs: int
     constants: tuple[Tile, bool]
     sweep: Sweep
 
 
-def forget() -> None:
-    """After a change to the tables of `shapes`."""
+def clear_cache() -> None:
+    """Drop the cached plans, which a change to the tables of `shapes` makes stale."""
     for plan in (plan_scores, plan_loss, plan_gradient):
         plan.cache_clear()
 
 
-def blocks(size: int, block: int) -> int:
+def ceil_div(size: int, block: int) -> int:
+    """How many blocks cover `size`."""
     return -(-size // block)
 
 
 def layout_of(shape: Sizes, strides: Sizes, idk: int) -> Layout:
+    """Describe 2-D or 3-D logits, as a single run of rows where their strides allow."""
     rows = prod(shape) // shape[1]
     classes = shape[1] - idk
-    if len(shape) == 2:
+    if len(shape) == 2 or shape[2] == 1:
         return Layout(rows, rows, 0, strides[0], strides[1], classes, int(idk))
     run_stride, stride, row_stride = strides
-    if shape[2] == 1:
-        return Layout(rows, rows, 0, run_stride, stride, classes, int(idk))
     if shape[0] == 1 or run_stride == shape[2] * row_stride:
         return Layout(rows, rows, 0, row_stride, stride, classes, int(idk))
     return Layout(rows, shape[2], run_stride, row_stride, stride, classes, int(idk))
@@ -89,6 +95,7 @@ def saved_lines(spec: LossSpec) -> tuple[OptionalLines, int]:
 
 
 def saved_size(rows: int, spec: LossSpec) -> int:
+    """How many words a forward pass saves for the backward pass."""
     return FACTOR_WORDS.value + rows * saved_lines(spec)[1]
 
 
@@ -96,23 +103,22 @@ def _plan_scan(
     table: list[Shape], shape: Sizes, strides: Sizes, itemsize: int, aligned: bool, idk: bool
 ) -> ScanPlan:
     layout = layout_of(shape, strides, idk)
-    parts = _WHOLE
-    if _is_planar(shape, strides) and (
-        shape[1] <= shapes.MANY_PLANES or layout.rows > shapes.FEW_PLANAR_ROWS
-    ):
+    parts = _NOT_SPLIT
+    fills_the_card = shape[1] <= shapes.MANY_PLANES or layout.rows > shapes.FEW_PLANAR_ROWS
+    if _is_planar(shape, strides) and fills_the_card:
         tile = shapes.PLANAR_SCAN.tile(itemsize, _planes_aligned_to(layout, aligned))
     elif layout.stride == 1 and layout.rows <= shapes.MERGE.rows and layout.classes > 2 * shapes.PART_COLUMNS:
         tile = shapes.MERGE
-        per_row = min(blocks(layout.classes, shapes.PART_COLUMNS), tile.slots)
-        parts = Parts(None, per_row, blocks(layout.classes, per_row))
+        per_row = min(ceil_div(layout.classes, shapes.PART_COLUMNS), tile.slots)
+        parts = Parts(None, per_row, ceil_div(layout.classes, per_row))
     else:
         tile = tile_for(table, shape[1], itemsize, layout.stride == 1)
-    return ScanPlan(layout, tile, blocks(layout.rows, tile.rows), parts)
+    return ScanPlan(layout, tile, ceil_div(layout.rows, tile.rows), parts)
 
 
 @lru_cache(_PLANS)
 def plan_scores(shape: Sizes, strides: Sizes, itemsize: int, aligned: bool, idk: bool) -> ScanPlan:
-    """`aligned` is whether the logits start at a multiple of 16 bytes."""
+    """Plan the metrics' scan. `aligned` is whether the logits start at a multiple of 16 bytes."""
     return _plan_scan(shapes.SCORES, shape, strides, itemsize, aligned, idk)
 
 
@@ -126,6 +132,7 @@ def plan_loss(
     metered: bool,
     may_commit: bool,
 ) -> LossPlan:
+    """Plan a forward pass. With `may_commit`, a batch that fits one program needs no `commit_loss`."""
     if spec.reduction not in (MEAN, SUM, NONE):
         raise ValueError(f"there is no reduction {spec.reduction!r}")
     rows = prod(shape) // shape[1]
@@ -135,11 +142,11 @@ def plan_loss(
         shapes.ONE_PROGRAM if small else shapes.LOSS, shape, strides, itemsize, aligned, spec.idk
     )
     lines, _ = saved_lines(spec)
-    labelling = Labelling(spec.ignore_index, 1.0 - spec.smoothing, float(spec.smoothing))
+    label_settings = LabelSettings(spec.ignore_index, 1.0 - spec.smoothing, float(spec.smoothing))
     commits = small or (may_commit and scan.tile.split)
     return LossPlan(
         scan,
-        Settings(rule_for(spec), labelling, lines, spec.reduction),
+        Settings(rule_for(spec), label_settings, lines, spec.reduction),
         (scan.tile, Steps(lines.floor != 0, spec.mixed, metered, commits)),
         (rows,) if spec.reduction == NONE else (),
         saved_size(rows, spec),
@@ -150,7 +157,7 @@ def plan_loss(
 def plan_gradient(
     shape: Sizes, strides: Sizes, out_strides: Sizes, itemsize: int, aligned: bool, spec: LossSpec
 ) -> GradientPlan:
-    """`aligned` is whether the logits, the gradient and the saved words start at multiples of 16 bytes."""
+    """Plan a backward pass. `aligned` is whether all its tensors start at multiples of 16 bytes."""
     source = layout_of(shape, strides, spec.idk)
     out = layout_of(shape, out_strides, spec.idk)
     if out.stride != 1 or _is_planar(shape, strides):
@@ -166,7 +173,7 @@ def plan_gradient(
         tile = tile_for(shapes.GRADIENT, shape[1], itemsize, alike)
         width = tile.block or shape[1]
     lines, _ = saved_lines(spec)
-    sweep = Sweep(source, out, lines, blocks(source.classes, width), width)
+    sweep = Sweep(source, out, lines, ceil_div(source.classes, width), width)
     return GradientPlan(
-        kernel, blocks(source.rows, tile.rows) * sweep.blocks, (tile, lines.floor != 0), sweep
+        kernel, ceil_div(source.rows, tile.rows) * sweep.blocks, (tile, lines.floor != 0), sweep
     )

@@ -4,8 +4,8 @@ import triton.language as tl
 
 from socrates_kernels.gpu.arithmetic import INF, log1p, one_minus_exp
 from socrates_kernels.gpu.launch import Kernel
-from socrates_kernels.gpu.rows import Layout, load_plainly, program_rows, row_address
-from socrates_kernels.gpu.words import PREDICTION, TOP, Words, get, get_column
+from socrates_kernels.gpu.rows import Layout, load_block, program_rows, row_address
+from socrates_kernels.gpu.words import PREDICTION, TOP, Words, load_floats, load_integers
 
 
 @Kernel
@@ -17,21 +17,21 @@ def pnorm_rows(
     keys: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """The score is (1 + R)^(-1/5), with R the sum of |v / v_top|^5 over the other classes.
+    """Write each row's key. The score is (1 + R)^(-1/5), R being Σ |v / v_top|^5 over the other classes.
 
     v = z - mean cancels, and its fifth power can overflow, so the sums are float64.
     """
     row, live = program_rows(first_program + tl.program_id(0), layout.rows, TILE)
     address = row_address(logits, layout, row)
     words = Words(scanned + row, layout.rows, live)
-    top = get(words, TOP, TILE).to(tl.float64)[:, None]
-    prediction = get_column(words, PREDICTION, TILE)[:, None]
+    top = load_floats(words, TOP, TILE).to(tl.float64)[:, None]
+    prediction = load_integers(words, PREDICTION, TILE)[:, None]
 
     gaps = tl.full((TILE.rows, TILE.block), 0, tl.float64)
     counts = tl.full((TILE.rows, TILE.block), 0, tl.int32)
     first = 0
     while first < layout.classes:
-        column, z = load_plainly(address, layout, first, TILE)
+        column, z = load_block(address, layout, first, TILE)
         gaps += tl.where(z == -INF, 0.0, top - z.to(tl.float64))
         counts += (z != -INF).to(tl.int32)
         first += TILE.block
@@ -41,7 +41,7 @@ def pnorm_rows(
     powers = tl.full((TILE.rows, TILE.block), 0, tl.float64)
     first = 0
     while first < layout.classes:
-        column, z = load_plainly(address, layout, first, TILE)
+        column, z = load_block(address, layout, first, TILE)
         ratio = tl.abs(1 - (top - z.to(tl.float64)) * inverse)
         square = ratio * ratio
         powers += tl.where((z == -INF) | (column == prediction), 0.0, square * square * ratio)

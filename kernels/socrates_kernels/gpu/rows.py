@@ -18,7 +18,7 @@ INTERPRETED = tl.constexpr(launch.INTERPRETED)
 
 
 class Layout(NamedTuple):
-    """Where the rows are. A matrix is one run."""
+    """Where the rows are in memory. A run is a series of evenly spaced rows, such as a matrix or an image."""
 
     rows: Int64
     run: Int64  # The rows of a run.
@@ -37,14 +37,14 @@ class Body(NamedTuple):
 
 
 @triton.jit
-def present(pointer: tl.tensor) -> tl.tensor:
-    """An absent tensor is a null pointer and not a constant, to keep the set of compiled kernels small."""
+def is_given(pointer: tl.tensor) -> tl.tensor:
+    """Whether an optional tensor was given. Testing for null at run time spares compiling a variant."""
     return pointer.to(tl.int64) != 0
 
 
 @triton.jit
 def program_rows(program: tl.tensor, rows: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A program's row numbers, and which exist. The others repeat the last pack, so reading needs no mask."""
+    """A program's row numbers, and which exist. Spare places repeat the last rows, so loads need no mask."""
     row = program.to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
     if TILE.pack == 1:
         live = row < rows
@@ -57,6 +57,7 @@ def program_rows(program: tl.tensor, rows: tl.tensor, TILE: tl.constexpr) -> tup
 
 @triton.jit
 def row_address(first: tl.tensor, layout: Layout, row: tl.tensor) -> tl.tensor:
+    """The address of each row's first column."""
     offset = row * layout.row_stride
     if layout.run < layout.rows:
         offset += row // layout.run * (layout.run_stride - layout.run * layout.row_stride)
@@ -64,7 +65,7 @@ def row_address(first: tl.tensor, layout: Layout, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def packed(first: tl.tensor, offset: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+def packed_address(first: tl.tensor, offset: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """`first + offset`, with the promise that each pack of these addresses is contiguous and aligned."""
     address = first + offset
     if TILE.pack > 1:
@@ -76,7 +77,7 @@ def packed(first: tl.tensor, offset: tl.tensor, TILE: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def body_of(row: tl.tensor, columns: tl.tensor, TILE: tl.constexpr) -> Body:
-    """The aligned part of the first `columns` of the rows at these addresses. With no block, all is edge."""
+    """Find the aligned part of the rows at these addresses. With no block in the tile, it is empty."""
     if TILE.block == 0:
         start = tl.zeros(row.shape, tl.int32)
         length = start
@@ -88,7 +89,7 @@ def body_of(row: tl.tensor, columns: tl.tensor, TILE: tl.constexpr) -> Body:
 
 @triton.jit
 def edge_column(slot: tl.tensor, start: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """Number the columns outside the body."""
+    """The `slot`-th of the columns outside the body."""
     return tl.where(slot < start, slot, slot + length)
 
 
@@ -106,7 +107,7 @@ def body_address(
 
 @triton.jit
 def load(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """As float32, with -inf where masked."""
+    """Load as float32, with -inf where masked."""
     if INTERPRETED and address.dtype.element_ty == tl.bfloat16:
         bits = tl.load(address, mask).to(tl.uint16, bitcast=True).to(tl.uint32) << 16
         values = tl.where(mask, bits.to(tl.float32, bitcast=True), -INF)
@@ -117,21 +118,22 @@ def load(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_column(row: tl.tensor, layout: Layout, column: tl.tensor) -> tl.tensor:
-    """One real class of each row, or -inf where the column is none."""
+    """Load one real class of each row, or -inf where the column is out of range."""
     return load(row + column.to(tl.int64) * layout.stride, (column >= 0) & (column < layout.classes))
 
 
 @triton.jit
-def load_plainly(
+def load_block(
     row: tl.tensor, layout: Layout, first: tl.tensor, TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A block of columns and the real classes there, as [rows, columns], read an element at a time."""
+    """Load a block of real classes an element at a time. Returns their columns and values, by row."""
     column = first + tl.arange(0, TILE.block)[None, :] + tl.full(row.shape, 0, tl.int32)[:, None]
     return column, load_tile(row[:, None] + column.to(tl.int64) * layout.stride, column < layout.classes)
 
 
 @triton.jit
 def load_idk(row: tl.tensor, layout: Layout, live: tl.tensor) -> tl.tensor:
+    """Load each row's idk logit, or -inf if there is no such column."""
     return load(row + layout.classes.to(tl.int64) * layout.stride, only_if(layout.idk != 0, live))
 
 
@@ -143,7 +145,7 @@ def load_tile(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store(address: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """Round to nearest, ties to even."""
+    """Store float32 values in the address's dtype, rounding to nearest and ties to even."""
     if INTERPRETED and address.dtype.element_ty == tl.bfloat16:
         bits = values.to(tl.uint32, bitcast=True)
         rounded = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)

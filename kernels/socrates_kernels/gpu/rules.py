@@ -31,6 +31,7 @@ class Rule(NamedTuple):
 
 
 def rule_for(spec: LossSpec) -> Rule:
+    """Return a loss's rule as the kernels take it. An unknown one is a `ValueError`."""
     if spec.rule not in RULES:
         raise ValueError(f"the Triton kernels have no rule {spec.rule!r}; they have {', '.join(RULES)}")
     return Rule(
@@ -54,7 +55,9 @@ class Probability(NamedTuple):
 
 
 class Probabilities(NamedTuple):
-    peak: tl.tensor
+    """What the rules read. p is the softmax with idk, and q the softmax over the real classes."""
+
+    peak: tl.tensor  # The largest logit, idk included.
     p_peak: tl.tensor
     log_sum: tl.tensor  # -ln p_peak
     y: Probability
@@ -62,8 +65,8 @@ class Probabilities(NamedTuple):
     k: Probability
     q_y: tl.tensor
     not_q_y: tl.tensor
-    alpha: tl.tensor
-    k_is_real: tl.tensor
+    alpha: tl.tensor  # p_k - p_u, or 0 if idk is the larger
+    k_is_real: tl.tensor  # Whether a real class, and not idk, is the label's largest rival.
     y_over_u: tl.tensor  # ln(p_y / p_u)
 
 
@@ -82,6 +85,7 @@ class Terms(NamedTuple):
 
 @triton.jit
 def probabilities(s: Scan, z_y: tl.tensor, z_u: tl.tensor) -> Probabilities:
+    """Turn a scan, and the logits of the label and of idk, into probabilities."""
     top = finite(s.top)
     peak = tl.maximum(z_u, top)
     e_second = exp(s.second - top)
@@ -113,14 +117,14 @@ def probabilities(s: Scan, z_y: tl.tensor, z_u: tl.tensor) -> Probabilities:
 
 @triton.jit
 def target_source(p: Probabilities, rule: Rule) -> tuple[tl.tensor, tl.tensor]:
-    """What t moves towards, and 1 minus that."""
+    """Return the probability that t moves towards, and 1 minus that."""
     from_p = rule.code == SOCRATES
     return tl.where(from_p, p.y.p, p.q_y), tl.where(from_p, p.y.complement, p.not_q_y)
 
 
 @triton.jit
 def move_target(t: tl.tensor, source: tl.tensor, rule: Rule) -> tl.tensor:
-    """Starting from the nearer end keeps a momentum near 1 from drifting, and one near 0 from cancelling."""
+    """m t + (1 - m) source. Of two forms, it takes the one that rounds less at this momentum m."""
     return t + rule.step * (source - t) if rule.momentum >= 0.5 else source + rule.momentum * (t - source)
 
 
@@ -134,7 +138,7 @@ def _terms(p: Probabilities, loss: tl.tensor, A: tl.tensor, U: tl.tensor, K: tl.
 
 @triton.jit
 def socrates(p: Probabilities, t: tl.tensor, not_t: tl.tensor, gamma: tl.tensor, authors: tl.tensor) -> Terms:
-    """With t = 1 this is the focal loss."""
+    """The Socrates loss, which with t = 1 is the focal loss."""
     not_y = p.y.complement
     F = not_y * not_y if gamma == 2 else exp(weighted(gamma + 0 * t, tl.minimum(tl.log(not_y), 0.0)))
     B = weighted(t, p.y.log) + weighted(p.alpha * not_t, p.u.log)
@@ -145,12 +149,13 @@ def socrates(p: Probabilities, t: tl.tensor, not_t: tl.tensor, gamma: tl.tensor,
 
 @triton.jit
 def sat(p: Probabilities, t: tl.tensor, not_t: tl.tensor) -> Terms:
+    """Self-adaptive training."""
     return _terms(p, 0 - weighted(t, p.y.log) - weighted(not_t, p.u.log), -t, -not_t, tl.zeros_like(t))
 
 
 @triton.jit
 def gamblers(p: Probabilities, rule: Rule) -> Terms:
-    """With a reward near 1, p_y + p_u / reward can be near 1 too. So what it lacks of 1 is summed apart."""
+    """Deep Gamblers. p_y + p_u / reward can be near 1, so its distance from 1 is summed from the rest."""
     lead = p.y_over_u + rule.log_reward
     odds = exp(-tl.abs(lead))
     larger = 1 / (1 + odds)
@@ -165,7 +170,7 @@ def gamblers(p: Probabilities, rule: Rule) -> Terms:
 
 @triton.jit
 def apply_rule(p: Probabilities, t: tl.tensor, not_t: tl.tensor, rule: Rule) -> Terms:
-    """The focal loss and the warm-up are Socrates, with a momentum of 1 and no idk."""
+    """Apply the rule. Those that have no branch here are Socrates with t = 1 and no idk."""
     if rule.code == SAT:
         terms = sat(p, t, not_t)
     elif rule.code == GAMBLERS:

@@ -17,10 +17,10 @@ NO_COLUMN = tl.constexpr(2**31 - 1)
 
 
 class Scan(NamedTuple):
-    """Over the real classes of each row. With e = exp((z - second) * scale), the sums leave out the top."""
+    """A summary of each row's real classes. The sums are of e = exp((z - second) / T), without the top."""
 
-    top: tl.tensor
-    second: tl.tensor
+    top: tl.tensor  # the largest logit
+    second: tl.tensor  # the next largest, which may be equal
     rest: tl.tensor  # the sum of e
     squares: tl.tensor  # the sum of e²
     prediction: tl.tensor  # the first column that holds the top
@@ -31,6 +31,8 @@ class Scan(NamedTuple):
 
 
 class Coarse(NamedTuple):
+    """What the coarse pass finds in each row's body."""
+
     winner: tl.tensor  # the first largest group but for the skipped one
     others: tl.tensor  # the maximum of all other groups, and their sums relative to it
     rest: tl.tensor

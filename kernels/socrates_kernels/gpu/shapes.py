@@ -31,7 +31,7 @@ class Shape(NamedTuple):
     warps: int
 
     def tile(self, itemsize: int, aligned: bool = True) -> Tile:
-        """With groups, the fine pass has slots for two edges and two groups."""
+        """The tile for this dtype. A scan's fine pass takes four groups' worth: two edges and two groups."""
         group = 16 // itemsize
         if self.groups:
             return Tile(self.rows, self.warps, self.groups * group, group, 4 * group, aligned)
@@ -46,7 +46,7 @@ class PlanarShape(NamedTuple):
     warps: int
 
     def tile(self, itemsize: int, aligned_to: int) -> Tile:
-        """Each plane starts at a multiple of `aligned_to` rows."""
+        """The tile for this dtype, where each plane starts at a multiple of `aligned_to` rows."""
         pack = min(self.pack, 16 // itemsize)
         pack = 1 if aligned_to % pack else pack
         return Tile(32 * self.warps * max(pack, 2), self.warps, self.planes, planar=True, pack=pack)
@@ -74,18 +74,19 @@ STRIDED = Shape(MAX_COLUMNS, 8, 16, 4)
 PLANAR_SCAN = PlanarShape(4, 4, 4)
 PLANAR_GRADIENT = PlanarShape(8, 4, 4)
 PLANES_PER_PROGRAM = 32  # Of the gradient.
-# A thread walks through all the planes. Many planes of few rows would leave the card idle, and go as strided.
+# A thread walks through all the planes, so many planes of few rows would leave the card idle. Those are read
+# as strided rows instead.
 MANY_PLANES = 1024
 FEW_PLANAR_ROWS = 65536
 
-# As many rows as MERGE takes, each wider than two parts, are split among programs.
+# A batch of at most MERGE.rows rows, each wider than two parts, has its rows split among programs.
 PART = Shape(MAX_COLUMNS, 1, 512, 8)
 PART_COLUMNS = 8192
 MERGE = Tile(128, 8, slots=32, split=True)
 
-# These kernels read an element at a time: the p-norm, and that of mixed labels.
-_PLAIN = {32: Tile(32, 4, 16), 2048: Tile(4, 4, 128), MAX_COLUMNS: Tile(1, 8, 2048)}
-_PLAIN_PLANAR = Tile(512, 4, 1)
+# For `pnorm_rows` and `find_peaks`, which read an element at a time.
+_ELEMENTWISE = {32: Tile(32, 4, 16), 2048: Tile(4, 4, 128), MAX_COLUMNS: Tile(1, 8, 2048)}
+_ELEMENTWISE_PLANAR = Tile(512, 4, 1)
 
 # A step of the mean over a sample's positions takes `block` values of each of `rows` samples.
 SPANS = [Tile(2048 // block, 4, block) for block in (4, 32, 256, 2048)]
@@ -95,6 +96,7 @@ BINS = Tile(1024, 8)
 
 
 def shape_for(table: list[Shape], columns: int) -> Shape:
+    """The first shape of the table that takes this many columns."""
     for shape in table:
         if columns <= shape.widest:
             return shape
@@ -102,9 +104,12 @@ def shape_for(table: list[Shape], columns: int) -> Shape:
 
 
 def tile_for(table: list[Shape], columns: int, itemsize: int, aligned: bool) -> Tile:
+    """The table's tile, or the strided one for wide rows that cannot be read 16 bytes at a time."""
     shape = shape_for(table, columns)
     return (shape if aligned or not shape.groups else STRIDED).tile(itemsize, aligned)
 
 
-def plain_tile(columns: int, planar: bool) -> Tile:
-    return _PLAIN_PLANAR if planar else next(tile for widest, tile in _PLAIN.items() if columns <= widest)
+def elementwise_tile(columns: int, planar: bool) -> Tile:
+    """The tile of a kernel that reads an element at a time."""
+    fitting = (tile for widest, tile in _ELEMENTWISE.items() if columns <= widest)
+    return _ELEMENTWISE_PLANAR if planar else next(fitting)

@@ -15,7 +15,7 @@ def _softmax(z: tl.tensor, top: tl.tensor, p_top: tl.tensor, scale: tl.tensor) -
 
 
 @triton.jit
-def _measured(address: tl.tensor, mask: tl.tensor, origin: tl.tensor) -> tl.tensor:
+def _load_relative(address: tl.tensor, mask: tl.tensor, origin: tl.tensor) -> tl.tensor:
     return tl.where(mask, load(address, mask) - origin[:, None], 0.0)
 
 
@@ -30,9 +30,9 @@ def softmax_rows(
     TILE: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
-    """p, or with BACKWARD p (g - sum of p g).
+    """Write the softmax p, or with BACKWARD its gradient p (g - sum of p g) for the upstream g.
 
-    That difference cancels in a peaked row, so the upstream g is measured from its value at the top column.
+    That difference cancels in a peaked row, so g's value at the top column is first subtracted from g.
     """
     columns = layout.classes
     stride = layout.stride
@@ -49,7 +49,7 @@ def softmax_rows(
     edge = _softmax(load(source[:, None] + column.to(tl.int64) * stride, on_edge), s.top, p_top, scale)
     if BACKWARD:
         origin = load(g + s.prediction, s.prediction < columns)
-        edge_g = _measured(g[:, None] + column, on_edge, origin)
+        edge_g = _load_relative(g[:, None] + column, on_edge, origin)
         mean = tl.sum(edge * edge_g, 1)
         if TILE.block > 0:
             sums = tl.full((TILE.rows, TILE.block), 0, tl.float32)
@@ -57,13 +57,9 @@ def softmax_rows(
             while step * TILE.block < columns:
                 offset = step * TILE.block + tl.arange(0, TILE.block)
                 inside = offset[None, :] < body.length[:, None]
-                p = _softmax(
-                    load(body_address(source, body, offset, stride, TILE.aligned), inside),
-                    s.top,
-                    p_top,
-                    scale,
-                )
-                sums += p * _measured(body_address(g, body, offset, 1, TILE.aligned), inside, origin)
+                z = load(body_address(source, body, offset, stride, TILE.aligned), inside)
+                p = _softmax(z, s.top, p_top, scale)
+                sums += p * _load_relative(body_address(g, body, offset, 1, TILE.aligned), inside, origin)
                 step += 1
             mean += tl.sum(sums, 1)
         edge *= (edge_g - mean[:, None]) * scale
@@ -74,12 +70,10 @@ def softmax_rows(
         while step * TILE.block < columns:
             offset = step * TILE.block + tl.arange(0, TILE.block)
             inside = live[:, None] & (offset[None, :] < body.length[:, None])
-            p = _softmax(
-                load(body_address(source, body, offset, stride, TILE.aligned), inside), s.top, p_top, scale
-            )
+            z = load(body_address(source, body, offset, stride, TILE.aligned), inside)
+            p = _softmax(z, s.top, p_top, scale)
             if BACKWARD:
-                p *= (
-                    _measured(body_address(g, body, offset, 1, TILE.aligned), inside, origin) - mean[:, None]
-                ) * scale
+                body_g = _load_relative(body_address(g, body, offset, 1, TILE.aligned), inside, origin)
+                p *= (body_g - mean[:, None]) * scale
             store(body_address(out, body, offset, 1, True), p, inside)
             step += 1

@@ -8,7 +8,7 @@ import triton.language as tl
 from socrates_kernels.gpu.arithmetic import INF, LOG2_E, finite, weighted
 from socrates_kernels.gpu.labels import BatchTensors, order_labels
 from socrates_kernels.gpu.launch import Int32, Int32s, Kernel
-from socrates_kernels.gpu.rows import Layout, load_tile, present, row_address
+from socrates_kernels.gpu.rows import Layout, is_given, load_tile, row_address
 from socrates_kernels.gpu.scan import NO_COLUMN, Scan, scan_rows
 
 WORDS_PER_PART = len(Scan._fields)
@@ -16,6 +16,8 @@ TOP, SECOND, REST, SQUARES, PREDICTION, RIVAL, MEAN_GAP = map(tl.constexpr, rang
 
 
 class Parts(NamedTuple):
+    """How each row is split, and the scans of its parts."""
+
     scans: Int32s  # By (field of a `Scan`, part, row).
     per_row: Int32
     width: Int32  # Of each but the last.
@@ -32,15 +34,15 @@ def scan_parts(
     TILE: tl.constexpr,
     WITH_MEAN_GAP: tl.constexpr,
 ) -> None:
-    """The tile has one row. The batch, which may have no labels, tells which column a rival avoids."""
+    """Scan one part of one row. The batch's label, if it has any, is the column that cannot be the rival."""
     program = first_program + tl.program_id(0)
     part = program % parts.per_row
     row = (program // parts.per_row).to(tl.int64) + tl.arange(0, 1)
     address = row_address(logits, layout, row)
     avoid = tl.full((1,), -1, tl.int32)
-    if present(batch.labels):
+    if is_given(batch.labels):
         label = tl.load(batch.labels + row)
-        if present(batch.other):
+        if is_given(batch.other):
             label, _ = order_labels(address, layout, label, tl.load(batch.other + row))
         avoid = tl.where((label >= 0) & (label < layout.classes), label, -1).to(tl.int32)
 
@@ -68,6 +70,7 @@ def merge_parts(
     TILE: tl.constexpr,
     WITH_MEAN_GAP: tl.constexpr,
 ) -> Scan:
+    """Combine the scans of each row's parts into the scan of the row."""
     scale = inverse_temperature * LOG2_E
     part = tl.arange(0, TILE.slots)[:, None] + tl.full(row.shape, 0, tl.int32)[None, :]
     exists = part < parts.per_row

@@ -1,4 +1,4 @@
-"""The one scan that the losses and the metrics call, however the rows are fetched."""
+"""The scan that the losses and the metrics call. It picks the method that suits the layout."""
 
 import triton
 import triton.language as tl
@@ -20,6 +20,7 @@ def scan(
     TILE: tl.constexpr,
     MEAN_GAP: tl.constexpr,
 ) -> Scan:
+    """Scan a program's rows: as planes, by merging parts that were scanned before, or along memory."""
     if TILE.planar:
         s = scan_planes(address, layout, avoid, inverse_temperature, TILE, MEAN_GAP)
     elif TILE.split:
