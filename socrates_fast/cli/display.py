@@ -1,17 +1,14 @@
-"""Tables in which users' names stay text, on a terminal and in a spreadsheet."""
+"""Printing tables and JSON."""
 
-import csv
-import re
+import json
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
-from itertools import chain
-from typing import TextIO
+from pathlib import Path
 
-# Control characters, line separators, bidirectional overrides and the bytes of a name that is not UTF-8.
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_UNSAFE_IN_TEXT = re.compile(rf"(?![\t\n]|\r\n){_UNSAFE.pattern}")
-_NEGATIVE_NUMBER = re.compile(r"-(0|[1-9][0-9]*)(\.[0-9]+)?")
+from socrates_fast.workflows.safe_text import printable as printable
+from socrates_fast.workflows.safe_text import write_csv
+
 _HEADING_WIDTH = 14
 
 
@@ -34,26 +31,21 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int 
 
 
 def print_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    write_csv(sys.stdout, chain([header], rows))
+    """Print CSV in which no cell is a formula."""
+    write_csv(sys.stdout, [header, *rows])
 
 
-def write_csv(target: TextIO, rows: Iterable[Iterable[object]], *, copied: bool = False) -> None:
-    """Cells `copied` from a user's table keep their line breaks and tabs, and a negative number stays one."""
-    inert = _inert_copy if copied else _inert
-    writer = csv.writer(target, lineterminator="\n")
-    writer.writerows([inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+def print_json(content: object) -> None:
+    """Print strict JSON."""
+    print(json.dumps(content, indent=2, allow_nan=False))
 
 
-def printable(text: str, unsafe: re.Pattern[str] = _UNSAFE) -> str:
-    """Control characters, which a terminal would obey, as their escapes."""
-    return text if text.isprintable() else unsafe.sub(lambda found: ascii(found[0])[1:-1], text)
+def note(text: object) -> None:
+    """Print a line that is not part of the result, on stderr."""
+    print(printable(str(text)), file=sys.stderr)
 
 
-def _inert_copy(text: str) -> str:
-    return text if _NEGATIVE_NUMBER.fullmatch(text) else _inert(text, _UNSAFE_IN_TEXT)
-
-
-def _inert(text: str, unsafe: re.Pattern[str] = _UNSAFE) -> str:
-    """A spreadsheet would take a cell that starts with one of these signs for a formula."""
-    text = printable(text, unsafe)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+def note_plots(paths: Sequence[Path]) -> None:
+    """Say which plots were drawn, if any."""
+    if paths:
+        note(f"plots in {paths[0].parent}: {', '.join(path.name for path in paths)}")

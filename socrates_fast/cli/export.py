@@ -4,19 +4,15 @@ import json
 from pathlib import Path
 from typing import Annotated, Literal
 
-import typer
-
+from socrates_fast.cli.flags import RunFolder, RunSelector, flag
 from socrates_fast.cli.source import Json
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
-    out: Annotated[Path | None, typer.Option(help="By default model.pt2 or model.onnx in the run.")] = None,
-    format: Annotated[
-        Literal["pt2", "onnx"] | None,
-        typer.Option(help="A torch.export program or ONNX; by default as --out ends, else pt2."),
-    ] = None,
-    selector: Annotated[Path | None, typer.Option(help="By default the run's selector.json.")] = None,
+    run: RunFolder,
+    out: Annotated[Path | None, flag("By default model.pt2 or model.onnx in the run.")] = None,
+    format: Annotated[Literal["pt2", "onnx"] | None, flag("By default as --out ends, or else pt2.")] = None,
+    selector: RunSelector = None,
     as_json: Json = False,
 ) -> None:
     """Write preprocessing, model and selector as one file that runs without this package."""

@@ -1,24 +1,21 @@
 """`socrates-fast predict`: a run's answer, or its abstention, for each image."""
 
-import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from socrates_fast.cli.display import print_csv, print_table, printable
+from socrates_fast.cli.display import note, print_csv, print_json, print_table
+from socrates_fast.cli.flags import Csv, RunFolder, RunSelector, flag
 from socrates_fast.cli.source import Json
 
 
 def predict(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    run: RunFolder,
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
-    views: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Vote over N views of each image.")
-    ] = None,
-    selector: Annotated[Path | None, typer.Option(help="By default the run's selector.json.")] = None,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    views: Annotated[int | None, flag("Vote over N views of each image.", "N", min=1)] = None,
+    selector: RunSelector = None,
+    as_csv: Csv = False,
     as_json: Json = False,
 ) -> None:
     """Give each image's class and confidence, and whether to accept it or abstain."""
@@ -31,7 +28,7 @@ def predict(
     abstainer = Abstainer(Run.open(run), selector, views)
     records, unreadable = predict_files(abstainer, image_files(images))
     for error in unreadable:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        note(f"error: {error}")
     if not records:
         raise typer.Exit(2)
     if as_json:
@@ -39,7 +36,7 @@ def predict(
         if abstainer.selector.per_class:
             rule["per_class"] = abstainer.selector.to_dict()["per_class"]
         found = {"predictions": records, "unreadable": [str(error.path) for error in unreadable]}
-        print(json.dumps({**rule, "views": abstainer.views.count, **found}, indent=2))
+        print_json({**rule, "views": abstainer.views.count, **found})
     elif as_csv:
         print_csv(list(records[0]), (record.values() for record in records))
     else:

@@ -1,23 +1,18 @@
 """`socrates-fast suspects`: the training samples whose labels may be wrong."""
 
-import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from socrates_fast.cli.display import print_csv, print_table
+from socrates_fast.cli.display import note, print_csv, print_json, print_table
+from socrates_fast.cli.flags import Csv, RunFolder, flag
 from socrates_fast.cli.source import Json
 
 
 def suspects(
-    run: Annotated[Path, typer.Argument(help="A run folder, trained with socrates or sat.")],
-    top: Annotated[int, typer.Option(metavar="N", min=1, help="How many to list.")] = 50,
-    sheet: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw them here; by default RUN/suspects.png.")
-    ] = None,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    run: RunFolder,
+    top: Annotated[int, flag("How many to list.", "N", min=1)] = 50,
+    sheet: Annotated[Path | None, flag("Draw them here; by default RUN/suspects.png.", "FILE")] = None,
+    as_csv: Csv = False,
     as_json: Json = False,
 ) -> None:
     """List and draw the training samples with the lowest running targets: their labels may be wrong."""
@@ -31,7 +26,7 @@ def suspects(
     found = suspecting.suspects(opened, top, sheet=sheet)
     header = suspecting.Suspect._fields
     if as_json:
-        print(json.dumps({"suspects": [each._asdict() for each in found], "sheet": str(sheet)}, indent=2))
+        print_json({"suspects": [each._asdict() for each in found], "sheet": str(sheet)})
     elif as_csv:
         print_csv(header, found)
     else:
@@ -40,5 +35,5 @@ def suspects(
         names = opened.split("train").names
         flipped = {names[each["row"]] for each in opened.flipped()}
         hits = sum(each.sample in flipped for each in found)
-        print(f"{hits} of these {len(found)} are among the {len(flipped)} flipped labels", file=sys.stderr)
-    print(f"the first {min(len(found), suspecting.MAX_DRAWN)} are drawn in {sheet}", file=sys.stderr)
+        note(f"{hits} of these {len(found)} are among the {len(flipped)} flipped labels")
+    note(f"the first {min(len(found), suspecting.MAX_DRAWN)} are drawn in {sheet}")

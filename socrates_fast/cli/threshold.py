@@ -1,13 +1,13 @@
 """`socrates-fast threshold`: the score above which a model may answer."""
 
-import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from socrates_fast.cli import source as inputs
+from socrates_fast.cli.display import note, print_json
+from socrates_fast.cli.flags import Split, flag, switch
 from socrates_fast.score_table import ROW_SCORES, VIEW_SCORES, Score, ViewScore
 
 if TYPE_CHECKING:
@@ -15,42 +15,24 @@ if TYPE_CHECKING:
     from socrates_fast.selection import Fit, Selector
 
 ScoreName = Literal[Score, ViewScore, "auto"]
+_SCORES = f"{', '.join(ROW_SCORES)}, or auto for the best; over views, {', '.join(VIEW_SCORES)}."
 
 
 @inputs.with_input_flags
 def threshold(
     source: inputs.Source,
     reading: "Reading",
-    risk: Annotated[float | None, typer.Option(help="Certify this error rate among accepted inputs.")] = None,
-    coverage: Annotated[float | None, typer.Option(help="Or accept this fraction of the inputs.")] = None,
-    delta: Annotated[float, typer.Option(help="The chance that the certificate is wrong.")] = 0.05,
-    score: Annotated[
-        ScoreName,
-        typer.Option(
-            metavar="NAME",
-            help=f"{', '.join(ROW_SCORES)}, or auto for the best; over views, {', '.join(VIEW_SCORES)}.",
-        ),
-    ] = "confidence",
-    per_class: Annotated[
-        bool,
-        typer.Option(
-            "--per-class", help="Meet the target in every predicted class, each with its own threshold."
-        ),
-    ] = False,
-    views: Annotated[int | None, typer.Option(metavar="N", help="Views of a run's images: 25.")] = None,
-    fit_temperature: Annotated[
-        bool,
-        typer.Option("--fit-temperature", help="Fit it on a quarter of the rows, which then do not certify."),
-    ] = False,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Save the selector here: for a run, RUN/selector.json."),
-    ] = None,
+    risk: Annotated[float | None, flag("Certify this error rate among accepted inputs.")] = None,
+    coverage: Annotated[float | None, flag("Or accept this fraction of the inputs.")] = None,
+    delta: Annotated[float, flag("The chance that the certificate is wrong.")] = 0.05,
+    score: Annotated[ScoreName, flag(_SCORES, "NAME")] = "confidence",
+    per_class: Annotated[bool, switch("--per-class", "Meet the target in every predicted class.")] = False,
+    views: Annotated[int | None, flag("Views of a run's images: 25.", "N")] = None,
+    fit_temperature: Annotated[bool, switch("--fit-temperature", "Fit it on a quarter of the rows.")] = False,
+    out: Annotated[Path | None, flag("Save the selector here: for a run, RUN/selector.json.", "FILE")] = None,
     as_json: inputs.Json = False,
     temperature: inputs.Temperature = 1.0,
-    split: Annotated[
-        str | None, typer.Option(help="A run's split: val by default.", rich_help_panel="Input")
-    ] = None,
+    split: Split = None,
 ) -> None:
     """Fit the threshold that meets a target risk or coverage on held-out predictions."""
     from socrates_fast.workflows import thresholds
@@ -71,22 +53,19 @@ def threshold(
             out=out,
         )
     except thresholds.UnreachableOnSource as error:
-        entry = inputs.announce(error.summary)
+        note(error.summary)
         if as_json:
-            ways_out = {"more": error.more, "certifiable_risk": error.certifiable_risk}
-            print(json.dumps({"reachable": False, "reason": str(error), **ways_out, **entry}, indent=2))
-        print(error, file=sys.stderr)
+            why = {"reason": str(error), "more": error.more, "certifiable_risk": error.certifiable_risk}
+            print_json({"reachable": False, **why, "reading": error.summary.to_dict()})
+        note(error)
         raise typer.Exit(1) from error
-    inputs.announce(found.summary)
+    note(found.summary)
     if as_json:
-        print(json.dumps(found.to_dict(), indent=2))
+        print_json(found.to_dict())
         return
     assert found.selector.fitted is not None
     print(_describe(found.selector, found.selector.fitted))
-    print(
-        "add --out FILE to save the selector" if found.out is None else f"saved to {found.out}",
-        file=sys.stderr,
-    )
+    note("add --out FILE to save the selector" if found.out is None else f"saved to {found.out}")
 
 
 def _describe(selector: "Selector", fit: "Fit") -> str:
@@ -118,12 +97,7 @@ def _class_lines(selector: "Selector") -> list[str]:
     from socrates_fast.metrics.table import class_table, percent
 
     entries = [
-        {
-            "label": label,
-            "name": selector.class_name(label),
-            "threshold": entry["threshold"],
-            **(entry["fitted"] or {}),
-        }
+        {"label": label, "name": selector.class_name(label), **entry, **(entry["fitted"] or {})}
         for label, entry in enumerate(selector.to_dict()["per_class"])
     ]
     cells: dict[str, Any] = {

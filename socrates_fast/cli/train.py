@@ -2,44 +2,41 @@
 
 import inspect
 import json
-import sys
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Annotated, Any, Optional
 
 import typer
 
+from socrates_fast.cli.display import note
+from socrates_fast.cli.flags import flag, switch
 from socrates_fast.cli.source import Json
 from socrates_fast.training.config import Config
 
 
 def train(
-    out: Annotated[
-        Path | None, typer.Option(help="The run folder; by default a new one under runs/.")
-    ] = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from the last checkpoint in --out.")
-    ] = False,
+    out: Annotated[Path | None, flag("The run folder; by default a new one under runs/.")] = None,
+    resume: Annotated[bool, switch("--resume", "Go on from the last checkpoint in --out.")] = False,
     as_json: Json = False,
     **settings: Any,
 ) -> None:
     """Train a classifier into a run folder. With no flags: Socrates on scikit-learn's digits."""
-    from socrates_fast.workflows import training as loop
+    from socrates_fast.workflows import training
 
     given = {name: value for name, value in settings.items() if value not in (None, [])}
     try:
-        result = loop.train(out, resume=resume, **given)
-    except loop.Diverged as error:
-        print(f"error: {error}", file=sys.stderr)
+        result = training.train(out, resume=resume, **given)
+    except training.Diverged as error:
+        note(f"error: {error}")
         raise typer.Exit(1) from None
     if result is not None:
         run, report = result
         print(json.dumps(report.to_dict() | {"run": str(run.folder)}) if as_json else report)
-        print(f"the run and its plots are in {run.folder}", file=sys.stderr)
+        note(f"the run and its plots are in {run.folder}")
 
 
 def _option(setting: Field) -> inspect.Parameter:
-    """A setting's flag. It is None unless typed, so that a recipe or a resumed run can fill it."""
+    """Make a setting's flag. It is None unless typed, so that a recipe or a resumed run can fill it."""
     kind = list[str] if setting.default == () else setting.type
     option = typer.Option(
         help=setting.metadata["help"],

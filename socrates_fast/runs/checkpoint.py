@@ -15,17 +15,15 @@ from socrates_fast.training.state import Checkpoint
 
 
 def checkpoint_bytes(checkpoint: Checkpoint) -> bytes:
-    """Return the file's content. Python's own write reports a full disk as an `OSError`."""
+    """Return a checkpoint file's content. The caller writes it, so that a full disk is a plain `OSError`."""
     tensors = {name: tensor.detach().contiguous().cpu() for name, tensor in checkpoint.tensors.items()}
-    header = {
-        **CHECKPOINT.stamp,
-        "record": checkpoint.record,
-        "checksum": _checksum(tensors, checkpoint.record),
-    }
+    record = checkpoint.record
+    header = {**CHECKPOINT.stamp, "record": record, "checksum": _checksum(tensors, record)}
     return safetensors.torch.save(tensors, {"socrates-fast": json.dumps(header)})
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
+    """Read a checkpoint of any version, and refuse one whose checksum does not match."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {}).get("socrates-fast", "null"))
@@ -41,6 +39,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
 
 
 def tensor_bytes(tensor: Tensor) -> memoryview:
+    """Return a contiguous CPU tensor's memory, whatever its dtype."""
     return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 

@@ -12,7 +12,17 @@ from socrates_fast.selection import VIEW_SCORES, SelectionScore, Selector, Views
 
 
 class Abstainer(nn.Module):
-    """Float images in [0, 1] to (label, confidence, accept): normalisation, any views, model and selector."""
+    """A run as one module that answers or abstains: normalisation, any views, the model and the selector.
+
+    Args:
+        run: A finished run.
+        selector_path: A selector's file: the run's own by default. With neither, every image is accepted,
+            with a warning.
+        views: Vote over this many views of each image. A selector on a view score brings its own number.
+
+    Raises:
+        ValueError: If the run is unfinished, or the selector is another model's or for other views.
+    """
 
     def __init__(self, run: Run, selector_path: Path | None = None, views: int | None = None) -> None:
         super().__init__()
@@ -31,10 +41,23 @@ class Abstainer(nn.Module):
         self.eval()
 
     def view_logits(self, images: Tensor) -> Tensor:
-        """(views, n, columns). One call of the model, so that an exported graph holds it once."""
+        """Return the logits of each view, of shape (views, n, columns).
+
+        Args:
+            images: Floats in [0, 1], of shape (n, channels, height, width).
+        """
+        # One call of the model, so that an exported graph holds it once.
         return self.model(torch.cat(list(self.views(images)))).unflatten(0, (self.views.count, -1))
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        """Decide on a batch of images.
+
+        Args:
+            images: Floats in [0, 1], of shape (n, channels, height, width).
+
+        Returns:
+            `label`, `confidence` and `accept`, each of shape (n,).
+        """
         # A plain tuple: a named one could not be loaded without this package.
         return tuple(self.selector(self.view_logits(images) if self.votes else self.model(images)))
 

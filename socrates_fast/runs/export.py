@@ -18,8 +18,8 @@ from socrates_fast.training.data.images import FULL_RANGES
 OUTPUTS = ["label", "confidence", "accept"]
 
 
-def preparation(run: Run) -> dict[str, Any]:
-    """What `read_images` does to a file, for a caller to repeat: as values, and as steps in words."""
+def _preparation(run: Run) -> dict[str, Any]:
+    """Describe what `read_images` does to a file, in values and in words, for a server to repeat."""
     channels, height, width = run.shape
     return {
         "mode": "L" if channels == 1 else "RGB",
@@ -44,7 +44,20 @@ def preparation(run: Run) -> dict[str, Any]:
 
 
 def export_model(abstainer: Abstainer, path: str | Path, *, onnx: bool) -> dict[str, Any]:
-    """Write one file that runs without this package, at any batch size. Gives its stored description."""
+    """Write one file that decides without this package, at any batch size.
+
+    Args:
+        abstainer: The run and its selector.
+        path: The file, which is written whole or not at all.
+        onnx: Write ONNX, and not a `torch.export` program. It needs the `onnx` extra.
+
+    Returns:
+        The description that the file holds under the key `socrates-fast`: `input`, `outputs`, `classes`,
+        `preprocessing` and `selector`.
+
+    Raises:
+        ValueError: If ONNX is asked for and its packages are missing.
+    """
     if onnx and not (find_spec("onnx") and find_spec("onnxscript")):
         raise ValueError('ONNX export needs more packages: pip install "socrates-fast[onnx]"')
     run = abstainer.run
@@ -52,7 +65,7 @@ def export_model(abstainer: Abstainer, path: str | Path, *, onnx: bool) -> dict[
         "input": ["batch", *run.shape],
         "outputs": OUTPUTS,
         "classes": run.classes,
-        "preprocessing": preparation(run),
+        "preprocessing": _preparation(run),
         "selector": abstainer.selector.to_dict(),
     }
     example = (torch.zeros(2, *run.shape),)

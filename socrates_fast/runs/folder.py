@@ -5,13 +5,13 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from socrates_fast.storage import PARTIAL
 from socrates_fast.training.config import Config
 
-_held: set[int] = set()
+_lock_descriptors: set[int] = set()
 
 
 def check_unused(folder: Path) -> None:
@@ -28,14 +28,12 @@ def check_unused(folder: Path) -> None:
 
 def fresh_folder(config: Config) -> Path:
     """Make a folder under runs/ that no other run has, even one that starts at the same moment."""
+    Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):
         folder = Path("runs") / f"{Path(config.data).stem}-{config.loss}-{number}"
-        folder.parent.mkdir(exist_ok=True)
-        try:
+        with suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            continue
-        break
+            break
     return folder
 
 
@@ -48,7 +46,7 @@ def locked(folder: Path) -> Iterator[None]:
     import fcntl
 
     descriptor = os.open(folder, os.O_RDONLY)
-    _held.add(descriptor)
+    _lock_descriptors.add(descriptor)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -58,15 +56,15 @@ def locked(folder: Path) -> Iterator[None]:
             warnings.warn(f"cannot lock {folder}, so start no second run there: {error}", stacklevel=2)
         yield
     finally:
-        _held.remove(descriptor)
+        _lock_descriptors.remove(descriptor)
         os.close(descriptor)
 
 
-def _let_go_in_child() -> None:
+def _release_locks_in_child() -> None:
     """A loader's workers outlive a killed run by some seconds, and would hold its lock until then."""
-    while _held:
-        os.close(_held.pop())
+    while _lock_descriptors:
+        os.close(_lock_descriptors.pop())
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_let_go_in_child)
+    os.register_at_fork(after_in_child=_release_locks_in_child)

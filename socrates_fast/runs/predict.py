@@ -14,13 +14,28 @@ from socrates_fast.training.data.images import UnreadableImage, find_images, rea
 
 
 class Answers(NamedTuple):
+    """What `predict_files` found.
+
+    Attributes:
+        records: For each readable file: `image`, `class`, `confidence` and `decision`. Views add `majority`,
+            `votes`, `min_confidence` and `min_gap`.
+        unreadable: An error for each other file.
+    """
+
     records: list[dict[str, Any]]
-    """For each readable file: `image`, `class`, `confidence`, `decision` and, with views, what they voted."""
     unreadable: list[UnreadableImage]
 
 
 def image_files(paths: Sequence[str | Path]) -> list[Path]:
-    """The files given, with each folder replaced by the images under it."""
+    """Return the files given, with each folder replaced by the images under it.
+
+    Args:
+        paths: Image files, and folders that hold them at any depth.
+
+    Raises:
+        FileNotFoundError: If a path does not exist.
+        ValueError: If a folder has no image.
+    """
     files = []
     for path in map(Path, paths):
         if not path.exists():
@@ -34,6 +49,15 @@ def image_files(paths: Sequence[str | Path]) -> list[Path]:
 
 
 def predict_files(abstainer: Abstainer, files: Sequence[Path]) -> Answers:
+    """Decide on image files, which are prepared as in training. A damaged one costs only its own row.
+
+    Args:
+        abstainer: The run and its selector.
+        files: The files, as `image_files` gives them.
+
+    Returns:
+        The answers, and the files that could not be read.
+    """
     run = abstainer.run
     answers = Answers([], [])
     size = max(1, 2**18 // (abstainer.views.count * math.prod(run.shape[1:])))

@@ -19,7 +19,7 @@ from socrates_fast.predictions import load_predictions
 from socrates_fast.runs.checkpoint import load_checkpoint, tensor_bytes
 from socrates_fast.runs.upgrades import FLIPPED, RUN
 from socrates_fast.selection import Selector
-from socrates_fast.storage import PARTIAL, atomic, write_json
+from socrates_fast.storage import atomic, write_json
 from socrates_fast.training.config import MAX_SIDE, Config
 from socrates_fast.training.data import Data, load_data, load_test_set
 from socrates_fast.training.data.images import FULL_RANGES, PixelRanges
@@ -32,24 +32,48 @@ from socrates_fast.training.world import World
 
 @dataclass(frozen=True)
 class Run:
+    """A run folder. `Run.open` opens one, and `train` returns one.
+
+    Attributes:
+        folder: Where it is.
+        config: The settings that it was trained with.
+        classes: The names of the real classes, in the order of the outputs.
+        shape: Channels, height and width of the model's input.
+        splits: The `rows` and `checksum` of each split.
+        pixel_ranges: The values that black and white have in images of over 8 bits.
+        unreadable: Held-out files that were found damaged when the run was resumed, and are left out.
+    """
+
     folder: Path
     config: Config
     classes: list[str]
     shape: tuple[int, int, int]
-    """Channels, height and width of the model's input."""
     splits: dict[str, dict[str, int]]
-    """The `rows` and `checksum` of each split."""
     pixel_ranges: PixelRanges = field(default_factory=dict)
     unreadable: frozenset[str] = frozenset()
-    """Held-out files that were found damaged when the run was resumed, and are left out."""
 
     @classmethod
     def of(cls, folder: Path, config: Config, data: Data) -> Self:
+        """Describe a run that is about to train. Nothing is written.
+
+        Args:
+            folder: Its folder.
+            config: Its settings.
+            data: The data that those settings load.
+        """
         splits = {name: {"rows": len(s), "checksum": s.checksum()} for name, s in data.splits.items()}
         return cls(folder, config, data.classes, data.shape, splits, data.pixel_ranges, data.unreadable)
 
     @classmethod
     def open(cls, folder: str | Path) -> Self:
+        """Open a run folder, finished or not.
+
+        Args:
+            folder: The folder that holds config.json.
+
+        Raises:
+            ValueError: If it is no run, is damaged, or is from a newer release.
+        """
         path = Path(folder) / "config.json"
         if not path.is_file():
             raise ValueError(f"{folder} is not a run folder: it has no config.json")
@@ -80,97 +104,106 @@ class Run:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is damaged: {cause}") from error
 
-    def save(self, backend: str, device: torch.device, processes: int) -> None:
-        """Write config.json, with what the settings came to on this machine."""
-        write_json(self.config_path, self.stored_settings(backend, device, processes))
+    def save(self, backend: str, device: torch.device, processes: int, *, reopen: bool = False) -> None:
+        """Write config.json: the settings, and what they came to on this machine.
 
-    def stored_settings(self, backend: str, device: torch.device, processes: int) -> dict[str, Any]:
-        versions = {
-            "socrates_fast": __version__,
-            "python": platform.python_version(),
-            "torch": torch.__version__,
-        }
+        Args:
+            backend: The backend that computes the loss.
+            device: The device that trains.
+            processes: The number of processes that train.
+            reopen: Make a finished run unfinished. Its report and predictions are renamed to `previous-*`,
+                where no command takes them for the new model's, and stay until `finish`.
+        """
+        versions = {"socrates_fast": __version__, "python": platform.python_version()}
         versions |= {name: metadata.version(name) for name in ("numpy", "torchvision")}
-        return {
+        content = {
             **RUN.stamp,
             **asdict(self.config),
             "backend": backend,
             "backend_requested": self.config.backend,
             "ran_on": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "processes": processes,
-            "idk": self.idk,
-            "classes": self.classes,
-            "shape": self.shape,
-            "splits": self.splits,
-            "pixel_ranges": self.pixel_ranges,
+            **{name: getattr(self, name) for name in ("idk", "classes", "shape", "splits", "pixel_ranges")},
             "unreadable": sorted(self.unreadable),
-            "versions": versions,
+            "versions": versions | {"torch": torch.__version__},
         }
+        with atomic(self.folder / "config.json") as partial:
+            partial.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+            for path, previous in self._results().items():
+                if reopen and path.exists():
+                    path.replace(previous)
 
-    def reopen(self, settings: dict[str, Any]) -> None:
-        """Make a finished run unfinished, with new `settings`. Its results are kept under other names."""
-        with atomic(self.config_path) as partial:
-            partial.write_text(json.dumps(settings, indent=2, allow_nan=False) + "\n", encoding="utf-8")
-            # The report goes first: without it, no command takes the folder for a finished run.
-            for path in filter(Path.exists, self._results()):
-                path.replace(path.with_name(f"previous-{path.name}"))
+    def finish(self, report: dict[str, Any]) -> None:
+        """Write report.json, which marks the run as finished, and remove the results that it replaces.
 
-    def remove_previous_results(self) -> None:
-        for path in self._results():
-            path.with_name(f"previous-{path.name}").unlink(missing_ok=True)
+        Args:
+            report: The figures on the test set, as `Report.to_dict` gives them.
+        """
+        write_json(self.report_path, report)
+        for previous in self._results().values():
+            previous.unlink(missing_ok=True)
 
-    def remove_partial_files(self) -> None:
-        for leftover in self.folder.glob(PARTIAL):
-            leftover.unlink()
-
-    def _results(self) -> list[Path]:
-        return [self.report_path, *map(self.predictions_path, self.predicted_splits)]
-
-    @property
-    def config_path(self) -> Path:
-        return self.folder / "config.json"
+    def _results(self) -> dict[Path, Path]:
+        """Map the report, and then each predictions file, to its name while the run is being extended."""
+        paths = [self.report_path, *map(self.predictions_path, self.predicted_splits)]
+        return {path: path.with_name(f"previous-{path.name}") for path in paths}
 
     @property
     def idk(self) -> bool:
+        """Whether the model's last output is idk."""
         return self.config.idk
 
     @property
     def checkpoint_path(self) -> Path:
+        """The file of the weights and the rest of the training state."""
         return self.folder / "checkpoint.safetensors"
 
     @property
     def report_path(self) -> Path:
-        """Written last, so it marks a finished run."""
+        """The file of the figures on the test set. It is written last, so it marks a finished run."""
         return self.folder / "report.json"
 
     @property
     def selector_path(self) -> Path:
+        """The file that `threshold` saves the run's selector to."""
         return self.folder / "selector.json"
 
     @property
     def predicted_splits(self) -> list[str]:
-        """Those that the run saves predictions for. Rows that shaped the model must not certify it."""
+        """The splits that have predictions. Rows that shaped the model must not certify it."""
         return [name for name in self.splits if name not in ("train", "tune")]
 
     def predictions_path(self, split: str) -> Path:
+        """Return the file of a split's logits and labels.
+
+        Args:
+            split: One of `predicted_splits`.
+        """
         return self.folder / f"{split}.npz"
 
     @property
     def has_trained(self) -> bool:
+        """Whether training got as far as a checkpoint."""
         return self.checkpoint_path.exists() or self.report_path.exists()
 
     def require_finished(self) -> None:
+        """Refuse an unfinished run.
+
+        Raises:
+            ValueError: With the command that resumes it.
+        """
         if not self.report_path.exists():
             raise ValueError(
                 f"{self.folder} is unfinished; run socrates-fast train --resume --out {self.folder}"
             )
 
     def report(self) -> dict[str, Any]:
-        """The figures on the test set, as `Report.to_dict` gives them."""
+        """Return the figures on the test set, as `Report.to_dict` gives them."""
         self.require_finished()
         return REPORT_FORMAT.read_json(self.report_path)
 
     def history(self) -> list[dict[str, Any]]:
+        """Return each epoch's figures: the lines of history.jsonl."""
         path = self.folder / "history.jsonl"
         try:
             lines = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
@@ -182,36 +215,46 @@ class Run:
         return lines
 
     def write_history(self, history: list[dict[str, Any]]) -> None:
+        """Replace history.jsonl.
+
+        Args:
+            history: Each epoch's figures.
+        """
         with atomic(self.folder / "history.jsonl") as partial:
             partial.write_text("".join(json.dumps(line, allow_nan=False) + "\n" for line in history))
 
     def kept_epoch(self) -> int:
-        """The epoch, counted from 1, that the trained model is from."""
+        """Return the epoch, counted from 1, that the trained model is from."""
         return kept_epoch(self.config, self.history())
 
     def flipped(self) -> list[dict[str, Any]]:
-        """For each label that `label_noise` flipped: `sample`, `row` in training, `label`, `true_label`."""
+        """Return the `sample`, training `row`, `label` and `true_label` of each label that noise flipped."""
         return FLIPPED.read_json(self.folder / "flipped.json")["samples"] if self.config.label_noise else []
 
     def write_flipped(self, data: Data) -> None:
+        """Write flipped.json, which `flipped` reads.
+
+        Args:
+            data: The run's data, with its labels before and after `label_noise`.
+        """
         train = data.splits["train"]
         rows = (train.labels != data.true_labels).nonzero()[:, 0]
-        samples = [
-            {
-                "sample": name,
-                "row": row,
-                "label": self.classes[train.labels[row]],
-                "true_label": self.classes[data.true_labels[row]],
-            }
-            for row, name in zip(rows.tolist(), train.take(rows).names, strict=True)
-        ]
+        samples = []
+        for row, name in zip(rows.tolist(), train.take(rows).names, strict=True):
+            label, truth = (self.classes[labels[row]] for labels in (train.labels, data.true_labels))
+            samples.append({"sample": name, "row": row, "label": label, "true_label": truth})
         write_json(self.folder / "flipped.json", {**FLIPPED.stamp, "samples": samples})
 
     def identity(self) -> dict[str, Any]:
-        """What ties a checkpoint to this run."""
+        """Return the settings and the training set, which tie a checkpoint to this run."""
         return self.config.fixed() | {"training set": self.splits["train"], "shape": list(self.shape)}
 
     def checkpoint(self) -> Checkpoint:
+        """Return the stored tensors and their record.
+
+        Raises:
+            ValueError: If the checkpoint is missing, damaged or another run's.
+        """
         if not self.checkpoint_path.is_file():
             raise ValueError(f"{self.folder} has no {self.checkpoint_path.name}")
         checkpoint = load_checkpoint(self.checkpoint_path)
@@ -226,7 +269,7 @@ class Run:
         return checkpoint
 
     def load_model(self) -> Classifier:
-        """The trained model, on the CPU in eval mode. It takes float images in [0, 1]."""
+        """Return the trained model, on the CPU in eval mode. It takes float images in [0, 1]."""
         checkpoint = self.checkpoint()
         with torch.random.fork_rng(devices=[]):
             model = build_model(self.config, self.shape, len(self.classes), fetch=False)
@@ -248,14 +291,22 @@ class Run:
                 )
 
     def weights_checksum(self) -> str:
-        """What tells the trained model from any other. A selector fitted on the run records it."""
+        """Return a checksum of the trained weights. A selector fitted on the run records it."""
         digest = hashlib.sha256()
         for _, tensor in sorted(self.checkpoint().under(trained_model_prefix(self.config)).items()):
             digest.update(tensor_bytes(tensor))
         return digest.hexdigest()[:16]
 
     def check_selector(self, selector: Selector, path: str | Path) -> None:
-        """Refuse a selector, read from `path`, that was fitted on the outputs of another model."""
+        """Refuse a selector that was fitted on the outputs of another model.
+
+        Args:
+            selector: The selector. If it has no checksum, only its classes, idk and kind can be checked.
+            path: What to call it in the message.
+
+        Raises:
+            ValueError: If it is not this model's.
+        """
         columns = len(self.classes) + self.idk
         fits = selector.columns in (None, columns) and selector.classes in (None, self.classes)
         if not fits or selector.idk != self.idk or selector.kind != "logits":
@@ -269,7 +320,14 @@ class Run:
             )
 
     def split(self, name: str) -> Split:
-        """The images, labels and names of a split, in the order of its predictions."""
+        """Return the images, labels and names of a split, in the order of its predictions.
+
+        Args:
+            name: One of `splits`.
+
+        Raises:
+            ValueError: If there is no such split, or its images have changed since the training.
+        """
         if name not in self.splits:
             raise ValueError(f"{self.folder} has no {name} split, only {', '.join(self.splits)}")
         extra = self.config.extra_test if name.startswith("test-") else ()
@@ -282,11 +340,23 @@ class Run:
         return found
 
     def batches(self, split: str, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Float images in [0, 1] and their labels, in the order of that split's predictions."""
+        """Yield a split's float images in [0, 1] and their labels, in the order of its predictions.
+
+        Args:
+            split: One of `splits`.
+            batch_size: The number of images in a batch.
+        """
         return self.split(split).in_order(batch_size)
 
     def open_data(self, path: str | Path) -> Split:
-        """New labelled images, from a folder or an .npz, with their classes matched to the run's by name."""
+        """Open new labelled images, with their classes matched to the run's by name.
+
+        Args:
+            path: A folder with a folder for each class, or an .npz.
+
+        Raises:
+            ValueError: If they cannot be read, or have a class that the run lacks.
+        """
         path = Path(path)
         if not path.exists():
             raise ValueError(f"{path} does not exist")
@@ -298,7 +368,11 @@ class Run:
         return replace(split, ranges=self.pixel_ranges) if isinstance(split, FileSplit) else split
 
     def predict(self, split: Split) -> Tensor:
-        """The float32 logits of a split, on the CPU. They are computed on a GPU if there is one."""
+        """Return the float32 logits of some images, on the CPU. They are computed on a GPU if there is one.
+
+        Args:
+            split: The images, from `split` or `open_data`.
+        """
         world = World(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
         return predict_split(self.load_model().to(world.device), split, world, 16).cpu()
 
@@ -306,7 +380,7 @@ class Run:
 def _check_history(lines: list[Any], path: Path) -> None:
     for epoch, line in enumerate(lines, 1):
         numbered = isinstance(line, dict) and line.get("epoch") == epoch
-        if not (numbered and _are_figures(line.get("train")) and _are_figures(held_out(line))):
+        if not (numbered and _are_figures(line.get("train")) and _are_figures(held_out_figures(line))):
             raise ValueError(f"{path} is damaged: line {epoch} is not the record of epoch {epoch}")
 
 
@@ -316,6 +390,6 @@ def _are_figures(part: Any) -> bool:
     return all(type(figure) in (int, float) and math.isfinite(figure) for figure in figures)
 
 
-def held_out(line: dict[str, Any]) -> Any:
-    """An epoch's figures on the validation set, or on the test set if the run has none."""
+def held_out_figures(line: dict[str, Any]) -> Any:
+    """Return an epoch's figures on the validation set, or on the test set if the run has none."""
     return line.get("val") or line.get("test")

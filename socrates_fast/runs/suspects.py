@@ -12,16 +12,30 @@ MAX_DRAWN = 64
 
 
 class Suspect(NamedTuple):
+    """A training sample whose label may be wrong.
+
+    Attributes:
+        sample: Its file, or its row in the arrays that it came from.
+        label: The class that it was trained as.
+        target: The lowest that its running target fell to in the run.
+    """
+
     sample: str
-    """Its file, or its row in the arrays that it came from."""
     label: str
-    """The class that it was trained as."""
     target: float
-    """The lowest that its running target fell to in the run."""
 
 
 def suspects(run: Run, top: int = 50, *, sheet: str | Path | None = None) -> list[Suspect]:
-    """The `top` samples with the lowest running targets, lowest first. The first 64 are drawn on `sheet`."""
+    """List the training samples with the lowest running targets, lowest first.
+
+    Args:
+        run: A finished run of a loss that keeps running targets.
+        top: How many to list.
+        sheet: A picture file, on which the first 64 are drawn.
+
+    Raises:
+        ValueError: If the loss keeps no targets, or the training images have changed.
+    """
     if top < 1:
         raise ValueError(f"top is {top}; it must be at least 1")
     if not run.config.method.running_targets:

@@ -2,7 +2,7 @@
 
 from socrates_fast.storage import Content, Format
 
-# What version 1 did, in the terms of the settings that it lacks.
+# The settings that version 1 lacks, with the values that describe what it did.
 _SETTINGS_OF_1 = {
     "split_by": "position",
     "label_noise": 0.0,
@@ -19,7 +19,7 @@ _SETTINGS_OF_1 = {
 
 
 def _run_1_to_2(run: Content) -> Content:
-    # It took an integer's second byte, and a float as a byte.
+    # Version 1 divided 16-bit pixels by 256, and took float pixels to run from 0 to 255.
     ranges = {"integer": [0, 65536], "float": [0, 256]}
     return run | _SETTINGS_OF_1 | {"pixel_ranges": ranges, "unreadable": []}
 
@@ -33,10 +33,7 @@ def _checkpoint_1_to_2(checkpoint: Content) -> Content:
     if "method.criterion.targets" in tensors:
         tensors["method.lowest_targets"] = tensors["method.criterion.targets"].clone()
     record = checkpoint["record"]
-    return checkpoint | {
-        "tensors": tensors,
-        "record": record | {"run": record["run"] | _SETTINGS_OF_1},
-    }
+    return checkpoint | {"tensors": tensors, "record": record | {"run": record["run"] | _SETTINGS_OF_1}}
 
 
 RUN = Format("socrates-fast run", (_run_1_to_2,))

@@ -3,27 +3,28 @@
 Exports are lazy, so that a job on a file does not wait for torchvision.
 """
 
+# ruff: noqa: F401
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from socrates_fast.workflows.compare.files import FileComparison as FileComparison
-    from socrates_fast.workflows.compare.files import compare_files as compare_files
-    from socrates_fast.workflows.decisions import Decisions as Decisions
-    from socrates_fast.workflows.decisions import apply_selector as apply_selector
-    from socrates_fast.workflows.evaluation import Evaluation as Evaluation
-    from socrates_fast.workflows.evaluation import evaluate as evaluate
-    from socrates_fast.workflows.thresholds import Thresholding as Thresholding
-    from socrates_fast.workflows.thresholds import threshold as threshold
-    from socrates_fast.workflows.training import Epoch as Epoch
-    from socrates_fast.workflows.training import train as train
+    from socrates_fast.workflows.auditing import DecidedRows
+    from socrates_fast.workflows.compare.files import FileComparison, compare_files
+    from socrates_fast.workflows.compare.runs import RunComparison, compare_runs
+    from socrates_fast.workflows.decisions import Decisions, apply_selector, write_decisions
+    from socrates_fast.workflows.evaluation import Evaluation, Group, evaluate
+    from socrates_fast.workflows.thresholds import Thresholding, threshold
+    from socrates_fast.workflows.training import Epoch, train
 
 _EXPORTS = {
     "training": ["train", "Epoch"],
     "evaluation": ["evaluate", "Evaluation"],
+    "figures": ["Group"],
+    "auditing": ["DecidedRows"],
     "thresholds": ["threshold", "Thresholding"],
-    "decisions": ["apply_selector", "Decisions"],
+    "decisions": ["apply_selector", "write_decisions", "Decisions"],
     "compare.files": ["compare_files", "FileComparison"],
+    "compare.runs": ["compare_runs", "RunComparison"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = [*_MODULE_OF]

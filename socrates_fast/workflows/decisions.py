@@ -1,26 +1,41 @@
-"""A selector's decision for each row of a predictions file, which needs no labels."""
+"""`socrates-fast apply` in Python: a selector's decision for each row of predictions that have no labels."""
 
+import itertools
 import math
+import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from socrates_fast.metrics.inputs import as_tensor
-from socrates_fast.predictions import Confidences, Predictions, Reading, Summary
-from socrates_fast.predictions.cells import as_objects
-from socrates_fast.predictions.unlabelled import stream_unlabelled
-from socrates_fast.score_table import VIEW_SCORES
-from socrates_fast.selection import Selector
-from socrates_fast.workflows.matching import known_model, matched, reading_for
-
-_ADDED = ("class", "confidence", "decision")
+from socrates_fast.predictions import (
+    Confidences,
+    Predictions,
+    Reading,
+    Summary,
+    as_objects,
+    stream_unlabelled,
+)
+from socrates_fast.selection import VIEW_SCORES, Selector
+from socrates_fast.storage import atomic
+from socrates_fast.workflows import matching
+from socrates_fast.workflows.safe_text import write_csv
 
 
 class Decisions(NamedTuple):
-    """Some rows' decisions, beside the file's `own` ids and text. `summary` counts the rows so far."""
+    """The decisions on a part of a file. Every array has an entry for each row, token or pixel.
+
+    Attributes:
+        own: The file's own columns of ids and text. A file with none gets `row`, and tokens or pixels get
+            their flat `position`.
+        predicted: The name of the class.
+        confidence: Its probability.
+        accept: Whether to answer.
+        summary: What has been read so far.
+    """
 
     own: dict[str, np.ndarray]
     predicted: np.ndarray
@@ -29,40 +44,97 @@ class Decisions(NamedTuple):
     summary: Summary
 
     def columns(self) -> dict[str, np.ndarray]:
-        """What `apply` writes. A column of the file that has one of the added names gets `file_` in front."""
+        """Return the columns that `apply` writes. The file's own get `file_` before a name that is taken."""
+        decision = np.where(self.accept, "accept", "abstain")
+        added = {"class": self.predicted, "confidence": self.confidence, "decision": decision}
         columns: dict[str, np.ndarray] = {}
         for name, values in self.own.items():
-            while name.lower() in _ADDED or name in columns:
+            while name.lower() in added or name in columns:
                 name = f"file_{name}"
             columns[name] = values
-        decision = np.where(self.accept, "accept", "abstain")
-        return columns | dict(zip(_ADDED, (self.predicted, self.confidence, decision), strict=True))
+        return columns | added
 
 
 def apply_selector(
     selector: Selector | str | Path, path: str | Path, *, reading: Reading | None = None
 ) -> Iterator[Decisions]:
-    """Yield the decisions a part of the file at a time. Class columns are matched to the selector by name."""
-    selector = selector if isinstance(selector, Selector) else Selector.load(selector)
-    reading = reading_for(selector, reading or Reading())
+    """Decide on each row of a predictions file. Class columns are matched to the selector by name.
+
+    Args:
+        selector: A selector, or its file.
+        path: The predictions, which need no labels.
+        reading: The roles of the file's columns, where neither their names nor the selector settle them.
+
+    Yields:
+        The decisions. Tables and .npy files come a part at a time, so memory does not grow with the rows.
+
+    Raises:
+        ValueError: If the file cannot be read, or its classes are not the selector's.
+    """
+    selector = matching.opened(selector)
+    reading = matching.reading_for(selector, reading or Reading())
     if reading.labels is not None:
         raise ValueError(
             "a decision needs no --labels; to check a selector against them, use evaluate --selector"
         )
     adapted = None
-    for data in stream_unlabelled(path, reading, known_model(selector)):
+    for data in stream_unlabelled(path, reading, matching.known_model(selector)):
         if isinstance(data, Confidences):
-            yield _by_confidence(matched(selector, data), data)
-            continue
-        if adapted is None:
-            adapted = matched(selector, data)
-        yield _by_outputs(adapted, data)
+            # Each part of such a table numbers the classes that it happens to have.
+            yield _by_confidence(matching.matched(selector, data), data)
+        else:
+            adapted = adapted or matching.matched(selector, data)
+            yield _by_outputs(adapted, data)
+
+
+def write_decisions(
+    selector: Selector | str | Path,
+    path: str | Path,
+    out: str | Path | None = None,
+    *,
+    reading: Reading | None = None,
+) -> tuple[Summary, int, int]:
+    """Write the decisions of `apply_selector` as CSV, in which no cell is a formula.
+
+    Args:
+        selector: A selector, or its file.
+        path: The predictions, which need no labels.
+        out: A .csv file, which is written whole or not at all. By default, standard output.
+        reading: The roles of the file's columns, where neither their names nor the selector settle them.
+
+    Returns:
+        What was read, the number of decisions, and the number that accept.
+
+    Raises:
+        ValueError: If `out` is not a .csv file or is the input, and as for `apply_selector`.
+    """
+    if out is not None and Path(out).resolve() in (Path(path).resolve(), Path(str(selector)).resolve()):
+        raise ValueError(f"--out {out} would overwrite the input")
+    if out is not None and Path(out).suffix.lower() != ".csv":
+        raise ValueError(f"--out is {out}; the decisions are CSV, so its name must end in .csv")
+    parts = apply_selector(selector, path, reading=reading)
+    # Most bad input shows in the first part, before anything is written.
+    first = next(parts)
+    decided = 0
+    accepted = 0
+    with ExitStack() as stack:
+        target = sys.stdout
+        if out is not None:
+            Path(out).parent.mkdir(parents=True, exist_ok=True)
+            partial = stack.enter_context(atomic(out))
+            target = stack.enter_context(partial.open("w", encoding="utf-8", newline=""))
+        write_csv(target, [first.columns()], copied=True)
+        for part in itertools.chain([first], parts):
+            cells = (values.tolist() for values in part.columns().values())
+            write_csv(target, zip(*cells, strict=True), copied=True)
+            decided += len(part.accept)
+            accepted += int(part.accept.sum())
+    return part.summary, decided, accepted
 
 
 def _by_outputs(selector: Selector, data: Predictions) -> Decisions:
-    outputs = data.values if selector.score in VIEW_SCORES else data.originals
-    with torch.no_grad():
-        label, confidence, accept = selector(as_tensor(outputs, data.kind))
+    outputs = as_tensor(data.values if selector.score in VIEW_SCORES else data.originals, data.kind)
+    label, confidence, accept = selector(outputs)
     names = as_objects(selector.classes or [str(number) for number in range(data.columns - data.idk)])
     own = _own_columns(data)
     if label.ndim > 1:
@@ -81,7 +153,7 @@ def _by_confidence(selector: Selector, data: Confidences) -> Decisions:
 
 
 def _own_columns(data: Predictions | Confidences) -> dict[str, np.ndarray]:
-    """The file's ids and text, or where it has neither, each row's number."""
+    """Return the file's ids and text, or where it has neither, each row's number."""
     if data.kept:
         return dict(data.kept)
     if data.ids is not None and data.reading.id:

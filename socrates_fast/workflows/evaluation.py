@@ -1,47 +1,55 @@
 """`socrates-fast evaluate` in Python: the report of a predictions file or a run, and what goes with it."""
 
-import itertools
 import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from socrates_fast import metrics, selection
-from socrates_fast.metrics import Array, Meter, Report
-from socrates_fast.metrics.confusion import Confusion
+from socrates_fast import selection
+from socrates_fast.metrics import MAX_BINS, Array, Meter, Report
 from socrates_fast.metrics.inputs import check_count
 from socrates_fast.metrics.report import MAX_BOOTSTRAP, AccuracyReport
-from socrates_fast.predictions import Confidences, Predictions, Reading, Summary, stream_predictions
-from socrates_fast.predictions.unlabelled import stream_unlabelled
-from socrates_fast.selection import Audit, Ranking, Selector, Views, Vote
+from socrates_fast.predictions import (
+    Confidences,
+    Predictions,
+    Reading,
+    Summary,
+    stream_predictions,
+    stream_unlabelled,
+)
+from socrates_fast.selection import Audit, Ranking, Selector, Vote
 from socrates_fast.selection.tuning import tune
 from socrates_fast.selection.voting import MAX_VIEWS
-from socrates_fast.workflows import matching
-from socrates_fast.workflows.source import Source, held_out, layout_of
+from socrates_fast.workflows import figures, matching
+from socrates_fast.workflows.auditing import DecidedRows, audit_of, decided_rows, vote_for
+from socrates_fast.workflows.figures import Group
+from socrates_fast.workflows.source import Chunks, Source, held_out, layout_of
 
-MAX_GROUPS = 1000
+if TYPE_CHECKING:
+    from socrates_fast.plots import Section
+
 _PROFILE_BINS = 10
-
-
-@dataclass(frozen=True)
-class Group:
-    """The rows that share a value of the column `by`. `coverage` and `risk` are a selector's."""
-
-    group: str
-    n: int
-    accuracy: float | None
-    ece: float | None
-    aurc: float | None
-    coverage: float | None
-    risk: float | None
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """What `evaluate` found. `report` is None only for a selector on rows without labels."""
+    """What `evaluate` found. What was not asked for is None or empty.
+
+    Attributes:
+        source: The file's or the run's `path`, and for a run also `run`, `split` and `data`.
+        summary: What was read.
+        report: The model's figures, with no threshold. None for rows without labels.
+        audit: The selector's figures on these rows.
+        rankings: Each score's curve and accuracy profile.
+        groups: The figures for each value of the column `by`.
+        temperature_fitted_on: The rows that a fitted temperature came from, in words.
+        selector: The selector, with its classes in the order of the predictions.
+        by: The column that made the groups.
+    """
 
     source: Source
     summary: Summary
@@ -50,11 +58,25 @@ class Evaluation:
     rankings: dict[str, Ranking] = field(default_factory=dict)
     groups: list[Group] | None = None
     temperature_fitted_on: str | None = None
-    _run_predictions: Predictions | None = field(default=None, repr=False)
-    _accepted: np.ndarray | None = field(default=None, repr=False)
+    selector: Selector | None = None
+    by: str | None = None
+    _data: Predictions | Confidences | None = field(default=None, repr=False)
+    _vote: Vote | None = field(default=None, repr=False)
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The names of the model's classes, where the selector or the predictions have them."""
+        return getattr(self.selector, "classes", None) or getattr(self._data, "classes", None)
+
+    @cached_property
+    def decided(self) -> DecidedRows | None:
+        """The selector's decision on each row. None without one, and for a file that was read in chunks."""
+        if self.selector is None or self._data is None:
+            return None
+        return decided_rows(self.selector, self._data, self._vote)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `evaluate --json` prints."""
+        """Return what `evaluate --json` prints."""
         content = {} if self.report is None else self.report.to_dict()
         if self.audit is not None:
             content |= {"n": content.get("n", self.audit.n), "audit": self.audit.to_dict()}
@@ -69,33 +91,52 @@ class Evaluation:
         return content | {"reading": self.summary.to_dict()}
 
     def plot(self, folder: str | Path, format: str = "png") -> list[Path]:
-        """Write every plot that there is data for, and give their paths."""
+        """Write every plot that there is data for.
+
+        Args:
+            folder: Where to write them.
+            format: "png", "pdf" or "svg".
+
+        Returns:
+            The files.
+
+        Raises:
+            ValueError: If the predictions have no labels or no confidence.
+        """
         from socrates_fast import plots
 
         if not isinstance(self.report, Report):
-            raise ValueError(f"--plots needs labels and a confidence, which {self.source.path} lacks")
+            raise ValueError(f"--plots needs labels and a confidence, which {self.summary.file} lacks")
         paths = plots.report_plots(self.report, folder, format)
         if self.rankings:
             paths += plots.profile_plots(self.rankings, folder, format)
         if (run := self.source.run) is not None:
             paths.append(plots.history_plot({"run": run.history()}, Path(folder) / f"history.{format}"))
-            try:
-                paths.append(self._sheet(self.report.temperature, Path(folder) / f"sheet.{format}"))
-            except ValueError as error:
-                warnings.warn(f"there is no sheet of images: {error}", stacklevel=2)
+        if sections := self.sheet_sections():
+            paths.append(plots.sheet_plot(sections, Path(folder) / f"sheet.{format}"))
         return paths
 
-    def _sheet(self, temperature: float, path: Path) -> Path:
-        from socrates_fast.workflows.sheet import failure_sheet
+    def sheet_sections(self) -> "list[Section]":
+        """Return a run's most confident errors and its abstentions, as images with captions.
+
+        The abstentions are those of the audited selector, or else of the run's own. A file has no images,
+        and a run whose images are gone gives a warning and none.
+        """
+        from socrates_fast.workflows.sheet import sheet_sections
 
         run = self.source.run
-        assert run is not None
-        assert self._run_predictions is not None
-        accepted = self._accepted
-        if accepted is None and run.selector_path.exists():
-            own = _load_selector(run.selector_path, self.source)
-            accepted = own.decide(matching.run_outcomes(own, self.source, self._run_predictions)).accepted
-        return failure_sheet(self.source, self._run_predictions, temperature, accepted, path)
+        if run is None or not isinstance(self._data, Predictions):
+            return []
+        try:
+            decided = self.decided
+            if decided is None and run.selector_path.exists():
+                own = matching.opened(run.selector_path, run)
+                decided = decided_rows(own, self._data, vote_for(own, self.source))
+            temperature = getattr(self.report, "temperature", 1.0)
+            return sheet_sections(self.source.images, run.classes, self._data, temperature, decided)
+        except ValueError as error:
+            warnings.warn(f"there is no sheet of images: {error}", stacklevel=2)
+            return []
 
 
 def evaluate(
@@ -115,28 +156,57 @@ def evaluate(
     zoom: float | None = None,
     chunked: bool | None = None,
 ) -> Evaluation:
-    """Evaluate a predictions file, or a run on its test split. Each argument is the flag of that name."""
+    """Measure the accuracy, calibration and risk-coverage of a predictions file or a run.
+
+    Args:
+        source: A predictions file, or the folder of a finished run.
+        reading: The roles of a file's columns, where their names do not settle them.
+        split: The run's split: "test" by default.
+        data: A folder or an .npz of new images for the run's model. Classes are matched by name.
+        selector: A selector to audit, or its file. Labels are then optional.
+        by: A column. Each of its values, up to 1,000, gets its own figures.
+        temperature: What the logits are divided by. A selector keeps its own.
+        fit_temperature: Fit it on a run's val split, or on a fixed random quarter of a file's samples, which
+            the figures then leave out.
+        bins: Calibration bins: 15 or the run's by default, and 10 for profiles.
+        bootstrap: The number of resamples for 95% intervals.
+        profile: Compare the scores by accuracy profile and AURC.
+        views: Run the run's model on this many views of each image, and compare the view scores too. They
+            are mirrored only if its training was.
+        zoom: Profile the gap within the bin that holds this confidence. By default that is the bin below the
+            top with the most errors.
+        chunked: Read a .npy file in chunks, into a binned report. By default, above 512 MiB.
+
+    Returns:
+        The figures, which can also be drawn.
+
+    Raises:
+        ValueError: If the input cannot be read, lacks what an option needs, or does not fit the selector.
+
+    Example:
+        >>> import tempfile
+        >>> path = Path(tempfile.mkdtemp()) / "table.csv"
+        >>> _ = path.write_text("label,prob_cat,prob_dog\\ncat,0.9,0.1\\ndog,0.6,0.4\\n")
+        >>> evaluate(path).report.accuracy
+        0.5
+    """
     # Refused here, before a large file is read.
     if zoom is not None and not 0 < zoom <= 1:
         raise ValueError(f"--zoom is {zoom}; it must be a confidence in (0, 1]")
     if fit_temperature and temperature != 1:
         raise ValueError("give --temperature or --fit-temperature, not both")
-    for flag, value, lowest, highest in (
-        ("--bins", bins, 1, metrics.MAX_BINS),
-        ("--bootstrap", bootstrap, 0, MAX_BOOTSTRAP),
-        ("--views", views, 1, MAX_VIEWS),
-    ):
-        if value is not None:
-            check_count(flag, value, lowest, highest)
+    check_count("--bins", 1 if bins is None else bins, 1, MAX_BINS)
+    check_count("--bootstrap", bootstrap, 0, MAX_BOOTSTRAP)
+    check_count("--views", 1 if views is None else views, 1, MAX_VIEWS)
     opened = Source.open(source, split, "test", views, data)
     if chunked and not opened.is_npy:
         raise ValueError(f"only a .npy file can be read in chunks, not {source}")
     reading = reading or Reading()
-    loaded = None if selector is None else _load_selector(selector, opened)
+    selector = None if selector is None else matching.opened(selector, opened.run)
     model = None
-    if loaded is not None and opened.run is None:
-        reading = matching.reading_for(loaded, reading)
-        model = matching.known_model(loaded)
+    if selector is not None and opened.run is None:
+        reading = matching.reading_for(selector, reading)
+        model = matching.known_model(selector)
     ece_bins = bins or (15 if opened.run is None else opened.run.config.bins)
     profile = profile or views is not None or zoom is not None
 
@@ -146,184 +216,71 @@ def evaluate(
                 "--bootstrap, --profile, --zoom, --by and --fit-temperature need every row at once; "
                 "add --exact"
             )
-        if loaded is not None and reading.labels is None:
-            return _audit_unlabelled_chunks(opened, reading, loaded)
-        return _evaluate_chunks(opened, reading, loaded, ece_bins, temperature)
-    predictions = opened.read(
-        reading, keep=[] if by is None else [by], require_labels=loaded is None, model=model
-    )
-    evaluation = Evaluation(opened, predictions.summary, None)
-    if isinstance(predictions, Confidences):
-        if temperature != 1 or fit_temperature or profile:
-            raise ValueError(f"--temperature and profiles need every class's output, which {source} lacks")
-    else:
+        if model is not None and reading.labels is None:
+            chunks = Chunks(stream_unlabelled(opened.path, reading, model))
+        else:
+            chunks = Chunks(stream_predictions(opened.path, reading=reading, model=model))
+        return _evaluate_chunks(opened, chunks, selector, ece_bins, temperature)
+
+    rows = opened.read(reading, keep=[] if by is None else [by], require_labels=selector is None, model=model)
+    fitted_on = None
+    rankings = {}
+    if isinstance(rows, Predictions):
         if fit_temperature:
-            temperature, fitted_on, predictions = _fit_temperature(opened, predictions)
-            evaluation = replace(evaluation, temperature_fitted_on=fitted_on)
-        if profile or (predictions.has_views and predictions.known_labels is not None):
-            rankings = _rankings(opened, predictions, temperature, views, bins or _PROFILE_BINS, zoom)
-            evaluation = replace(evaluation, rankings=rankings)
-        if opened.run is not None:
-            evaluation = replace(evaluation, _run_predictions=predictions)
-    if loaded is None or _has_labels(predictions):
-        evaluation = replace(evaluation, report=_report(predictions, ece_bins, temperature, bootstrap))
-    if loaded is not None:
-        loaded = matching.matched(loaded, predictions)
-        evaluation = _with_audit(evaluation, loaded, predictions)
-    if by is not None:
-        evaluation = replace(evaluation, groups=_groups(predictions, by, loaded, ece_bins, temperature))
-    return evaluation
+            temperature, fitted_on, rows = _fit_temperature(opened, rows)
+        if profile or (rows.has_views and figures.has_labels(rows)):
+            rankings = figures.rankings_of(rows, opened, temperature, views, bins or _PROFILE_BINS, zoom)
+    elif temperature != 1 or fit_temperature or profile:
+        raise ValueError(f"--temperature and profiles need every class's output, which {source} lacks")
+    report = None
+    if selector is None or figures.has_labels(rows):
+        report = figures.report_of(rows, ece_bins, temperature, bootstrap)
+    audit = None
+    voted = None
+    if selector is not None:
+        selector = matching.matched(selector, rows)
+        voted = vote_for(selector, opened)
+        audit = audit_of(selector, rows, voted)
+    groups = None if by is None else figures.groups_of(rows, by, selector, ece_bins, temperature)
+    return Evaluation(
+        opened, rows.summary, report, audit, rankings, groups, fitted_on, selector, by, rows, voted
+    )
 
 
-def _load_selector(selector: Selector | str | Path, source: Source) -> Selector:
-    loaded = selector if isinstance(selector, Selector) else Selector.load(selector)
-    if source.run is not None:
-        source.run.check_selector(loaded, "the selector" if isinstance(selector, Selector) else selector)
-    return loaded
-
-
-def _has_labels(predictions: Predictions | Confidences) -> bool:
-    return (
-        predictions.correct if isinstance(predictions, Confidences) else predictions.known_labels
-    ) is not None
-
-
-def _report(
-    predictions: Predictions | Confidences, bins: int, temperature: float, bootstrap: int = 0
-) -> Report | AccuracyReport:
-    if isinstance(predictions, Predictions):
-        settings = layout_of(predictions)
-        settings.update(temperature=temperature, classes=predictions.classes)
-        return metrics.evaluate(
-            predictions.originals, predictions.labels, bins=bins, bootstrap=bootstrap, **settings
-        )
-    table = predictions
-    assert table.correct is not None
-    confusion = None
-    if table.classes is not None and table.predicted is not None and table.known_labels is not None:
-        confusion = Confusion.of(table.predicted, table.known_labels, len(table.classes), table.classes)
-    if table.confidence is not None:
-        return replace(
-            Report.from_scores(table.confidence, table.correct, bins=bins, bootstrap=bootstrap),
-            confusion=confusion,
-        )
-    if bootstrap:
-        raise ValueError(f"--bootstrap needs a confidence, which {table.summary.file} lacks")
-    return AccuracyReport(len(table.correct), float(table.correct.mean()), confusion)
-
-
-def _with_audit(
-    evaluation: Evaluation, selector: Selector, predictions: Predictions | Confidences
-) -> Evaluation:
-    if evaluation.source.run is None or isinstance(predictions, Confidences):
-        return replace(evaluation, audit=matching.audit_of(selector, predictions))
-    outcomes = matching.run_outcomes(selector, evaluation.source, predictions)
-    audit = selector.audit_outcomes(outcomes, predictions.columns - predictions.idk)
-    return replace(evaluation, audit=audit, _accepted=selector.decide(outcomes).accepted)
-
-
-def _fit_temperature(source: Source, predictions: Predictions) -> tuple[float, str, Predictions]:
-    """The temperature, what it was fitted on, and the predictions that are left to judge it."""
+def _fit_temperature(source: Source, data: Predictions) -> tuple[float, str, Predictions]:
+    """Return the temperature, what it was fitted on, and the predictions that are left to judge it."""
     if source.run is None:
-        tuning = tune(held_out(replace(predictions, known_labels=predictions.labels)), "confidence", None)
+        tuning = tune(held_out(replace(data, known_labels=data.labels)), "confidence", None)
         assert tuning.untouched is not None
-        rest = predictions.at(np.flatnonzero(tuning.untouched))
+        rest = data.at(np.flatnonzero(tuning.untouched))
         return tuning.temperature, "a fixed random quarter of the samples, which the figures leave out", rest
     if source.split == "val" or "val" not in source.run.splits:
         raise ValueError(
             "--fit-temperature fits on a run's val split, so it needs one, and another to evaluate"
         )
-    val = Source(source.path, source.run, "val").read(Reading(idk=predictions.idk))
+    val = Source(source.path, source.run, "val").read(Reading(idk=data.idk))
     assert isinstance(val, Predictions)
-    return selection.fit_temperature(val.values, val.labels, **layout_of(val)), "the val split", predictions
-
-
-def _rankings(
-    source: Source,
-    predictions: Predictions,
-    temperature: float,
-    views: int | None,
-    bins: int,
-    zoom: float | None,
-) -> dict[str, Ranking]:
-    settings: dict[str, Any] = {"idk": predictions.idk, "kind": predictions.kind, "temperature": temperature}
-    voted: Vote | None
-    if source.run is not None and views is not None:
-        copies = Views(views, flip=source.run.config.flip)
-        scores, voted = source.score_views(copies, idk=predictions.idk, temperature=temperature)
-    else:
-        scores = metrics.scores(predictions.originals, class_dim=predictions.class_dim, **settings)
-        voted = selection.vote(predictions.values, **settings) if predictions.has_views else None
-    classes = predictions.columns - predictions.idk
-    return selection.compare_scores(
-        scores,
-        predictions.labels,
-        classes=classes,
-        vote=voted,
-        bins=bins,
-        zoom_at=zoom,
-        ignore_index=predictions.ignore_index,
-    )
-
-
-def _groups(
-    predictions: Predictions | Confidences, by: str, selector: Selector | None, bins: int, temperature: float
-) -> list[Group]:
-    names, place = np.unique(predictions.kept[by], return_inverse=True)
-    if len(names) > MAX_GROUPS:
-        raise ValueError(
-            f"the column {by!r} has {len(names):,} values, and --by takes up to {MAX_GROUPS:,} groups"
-        )
-    groups = []
-    members = np.split(np.argsort(place, kind="stable"), np.bincount(place).cumsum()[:-1])
-    for name, rows in zip(names, members, strict=True):
-        part = predictions.at(rows)
-        if (
-            isinstance(part, Predictions)
-            and np.all(part.known_labels == part.ignore_index)
-            and _has_labels(part)
-        ):
-            continue
-        report = _report(part, bins, temperature) if _has_labels(part) else None
-        audit = None if selector is None else matching.audit_of(selector, part)
-        figures = {figure: getattr(report, figure, None) for figure in ("accuracy", "ece", "aurc")}
-        figures |= {figure: getattr(audit, figure, None) for figure in ("coverage", "risk")}
-        counted = report or audit
-        assert counted is not None
-        groups.append(Group(str(name), counted.n, **figures))
-    # Month 10 comes after month 9.
-    if all(group.group.isdecimal() for group in groups):
-        groups.sort(key=lambda group: int(group.group))
-    return groups
-
-
-def _audit_unlabelled_chunks(source: Source, reading: Reading, selector: Selector) -> Evaluation:
-    parts = stream_unlabelled(source.path, reading, matching.known_model(selector))
-    chunks = (part for part in parts if isinstance(part, Predictions))
-    last = next(chunks)
-    selector = matching.matched(selector, last)
-    batches = (((last := chunk).originals, None) for chunk in itertools.chain([last], chunks))
-    audit = selector.audit_batches(batches)
-    return Evaluation(source, last.summary, None, audit)
+    return selection.fit_temperature(val.values, val.labels, **layout_of(val)), "the val split", data
 
 
 def _evaluate_chunks(
-    source: Source, reading: Reading, selector: Selector | None, bins: int, temperature: float
+    source: Source, chunks: Chunks, selector: Selector | None, bins: int, temperature: float
 ) -> Evaluation:
-    model = None if selector is None else matching.known_model(selector)
-    chunks = stream_predictions(source.path, reading=reading, model=model)
-    last = next(chunks)
-    meter = Meter(bins=bins, temperature=temperature, **layout_of(last))
-    selector = None if selector is None else matching.matched(selector, last)
+    """Fill a meter and audit the selector in one pass over the file."""
+    labelled = chunks.latest.known_labels is not None
+    meter = Meter(bins=bins, temperature=temperature, **layout_of(chunks.latest))
 
-    def metered() -> Iterator[tuple[Array, Array]]:
-        nonlocal last
-        for last in itertools.chain([last], chunks):  # noqa: B020
-            meter.update(last.values, last.labels)
-            yield last.values, last.labels
+    def metered() -> Iterator[tuple[Array, Array | None]]:
+        for chunk in chunks:
+            if labelled:
+                meter.update(chunk.values, chunk.labels)
+            yield chunk.originals, chunk.known_labels
 
-    batches = metered()
-    audit = None if selector is None else selector.audit_batches(batches)
-    for _ in batches:
+    selector = None if selector is None else matching.matched(selector, chunks.latest)
+    audit = None if selector is None else selector.audit_batches(metered())
+    # With no selector, nothing has read the chunks yet.
+    for _ in metered():
         pass
-    return Evaluation(source, last.summary, meter.compute(), audit)
+    return Evaluation(
+        source, chunks.latest.summary, meter.compute() if labelled else None, audit, selector=selector
+    )

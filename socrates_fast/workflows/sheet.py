@@ -1,53 +1,44 @@
-"""The sheet of a run's most confident errors and of its abstentions."""
+"""Which of a run's images go on its sheet: the most confident errors, and the abstentions."""
 
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from socrates_fast.metrics import scores
-from socrates_fast.plots import Section, sheet_plot
+from socrates_fast.plots import Section
 from socrates_fast.predictions import Predictions
-from socrates_fast.workflows.source import Source
+from socrates_fast.workflows.auditing import DecidedRows
+
+if TYPE_CHECKING:
+    from socrates_fast.training.data.splits import Split
 
 _IMAGES = 16
 
 
-def failure_sheet(
-    source: Source, predictions: Predictions, temperature: float, accepted: np.ndarray | None, path: Path
-) -> Path:
-    """Without a selector's `accepted`, the least confident images stand in for the abstentions."""
-    scanned = scores(
-        predictions.originals, idk=predictions.idk, kind=predictions.kind, temperature=temperature
-    )
+def sheet_sections(
+    images: "Split", classes: list[str], data: Predictions, temperature: float, decided: DecidedRows | None
+) -> list[Section]:
+    """Choose and caption the images. With no selector, the least confident stand in for the abstentions."""
+    scanned = scores(data.originals, idk=data.idk, kind=data.kind, temperature=temperature)
     predicted = scanned.prediction.numpy()
-    labels = predictions.labels
     surest_first = np.argsort(-scanned.confidence_key.numpy(), kind="stable")
-    assert source.run is not None
-    classes = source.run.classes
-    names = source.images.names
+    names = images.names
 
     def caption(row: int) -> list[str]:
-        abstains = ", abstains" if accepted is not None and not accepted[row] else ""
+        abstains = ", abstains" if decided is not None and not decided.accepted[row] else ""
         said = f"{classes[predicted[row]]} ({scanned.confidence[row]:.0%}){abstains}"
-        return [said, f"true: {classes[labels[row]]}", names[row]]
+        return [said, f"true: {classes[data.labels[row]]}", names[row]]
 
     def section(title: str, rows: np.ndarray) -> Section:
-        images = source.images.images_at(torch.tensor(rows.tolist())) if len(rows) else torch.empty(0)
-        return Section(title, images, [*map(caption, rows)])
+        pixels = images.images_at(rows.tolist()) if len(rows) else torch.empty(0)
+        return Section(title, pixels, [*map(caption, rows)])
 
-    errors = surest_first[(predicted != labels)[surest_first]]
-    sections = [section(f"The most confident errors, of {len(errors):,}", errors[:_IMAGES])]
-    if accepted is None:
-        sections.append(
-            section(
-                "The least confident, on which a threshold would abstain first", surest_first[::-1][:_IMAGES]
-            )
-        )
-    else:
-        refused = surest_first[~accepted[surest_first]]
-        spread = refused[np.linspace(0, len(refused) - 1, min(len(refused), _IMAGES)).round().astype(int)]
-        sections.append(
-            section(f"Abstentions, from the most to the least confident of {len(refused):,}", spread)
-        )
-    return sheet_plot(sections, path)
+    errors = surest_first[(predicted != data.labels)[surest_first]]
+    first = section(f"The most confident errors, of {len(errors):,}", errors[:_IMAGES])
+    if decided is None:
+        title = "The least confident, on which a threshold would abstain first"
+        return [first, section(title, surest_first[::-1][:_IMAGES])]
+    refused = surest_first[~decided.accepted[surest_first]]
+    spread = refused[np.linspace(0, len(refused) - 1, min(len(refused), _IMAGES)).round().astype(int)]
+    return [first, section(f"Abstentions, from the most to the least confident of {len(refused):,}", spread)]

@@ -1,5 +1,7 @@
 """What `evaluate` and `threshold` read: a predictions file, a run's split, or a run's model on new images."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -32,7 +34,14 @@ class ImagesSummary(Summary):
 
 @dataclass(frozen=True)
 class Source:
-    """A file, or a `run` with one of its splits or with the new images in `data`."""
+    """Where predictions come from.
+
+    Attributes:
+        path: The predictions file or the run folder.
+        run: The run, or None for a file.
+        split: The run's split, unless there is `data`.
+        data: New images for the run's model.
+    """
 
     path: Path
     run: "Run | None" = None
@@ -48,7 +57,7 @@ class Source:
         views: int | None,
         data: str | Path | None = None,
     ) -> "Source":
-        """A file can have no splits, and no model to run on views or on new data."""
+        """Open a finished run, or a file, which can take no `split`, `views` or `data`."""
         path = Path(path)
         if data is not None and split is not None:
             raise ValueError("give --split or --data, not both")
@@ -56,15 +65,18 @@ class Source:
             # A run brings in torchvision, which a file should not wait for.
             from socrates_fast.runs.run import Run
 
+            if not (path / "config.json").exists():
+                raise ValueError(
+                    f"{path} is not a run folder: it has no config.json; to read a folder of predictions, "
+                    "write a .sql file that selects from it"
+                )
             run = Run.open(path)
             run.require_finished()
             return cls(path, run, split or default_split, None if data is None else Path(data))
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
-        if split is not None:
-            raise ValueError(f"--split picks from a run folder, and {path} is a file")
-        if data is not None:
-            raise ValueError(f"--data runs a run's model, and {path} is a file")
+        if split is not None or data is not None:
+            raise ValueError(f"{'--data' if data else '--split'} needs a run folder, and {path} is a file")
         if views is not None:
             raise ValueError(
                 f"--views runs a run's model, and {path} is a file; for another model's view scores, "
@@ -74,39 +86,39 @@ class Source:
 
     @property
     def is_npy(self) -> bool:
+        """Whether this is a .npy file, the one format that can be read in chunks."""
         return self.run is None and self.path.suffix.lower() == ".npy"
 
     @property
     def is_large_npy(self) -> bool:
+        """Whether it is read in chunks by default."""
         return self.is_npy and self.path.stat().st_size > EXACT_BYTES
 
     @cached_property
     def images(self) -> "Split":
+        """The images that a run's predictions are of."""
         assert self.run is not None
         return self.run.split(self.split) if self.data is None else self.run.open_data(self.data)
 
     def read(self, reading: Reading, **options: Any) -> Predictions | Confidences:
-        """The predictions. `options` are those of `read_predictions`."""
+        """Read or compute the predictions. `options` are those of `read_predictions`."""
         run = self.run
         if run is None:
             return read_predictions(self.path, reading=reading, **options)
-        if self.data is not None:
-            if reading != Reading() or options.get("keep"):
+        if self.data is None:
+            held = [name for name in run.splits if run.predictions_path(name).exists()]
+            if self.split not in held:
                 raise ValueError(
-                    "--data gives images, which have no columns for --by or an input flag to name"
+                    f"{run.folder} has no predictions for {self.split!r}; --split may be one of {held}"
                 )
-            logits = run.predict(self.images).numpy()
-            outputs = Reading(kind="logits", idk=run.idk)
-            summary = ImagesSummary(str(self.data), len(logits), outputs, shape=logits.shape)
-            return Predictions(
-                logits, self.images.labels.numpy(), "logits", run.idk, run.classes, summary=summary
-            )
-        held = [name for name in run.splits if run.predictions_path(name).exists()]
-        if self.split not in held:
-            raise ValueError(
-                f"{run.folder} has no predictions for {self.split!r}; --split may be one of {held}"
-            )
-        return read_predictions(run.predictions_path(self.split), reading=reading, **options)
+            return read_predictions(run.predictions_path(self.split), reading=reading, **options)
+        if reading != Reading() or options.get("keep"):
+            raise ValueError("--data gives images, which have no columns for --by or an input flag to name")
+        logits = run.predict(self.images).numpy()
+        outputs = Reading(kind="logits", idk=run.idk)
+        summary = ImagesSummary(str(self.data), len(logits), outputs, shape=logits.shape)
+        labels = self.images.labels.numpy()
+        return Predictions(logits, labels, "logits", run.idk, run.classes, summary=summary)
 
     def score_views(self, views: Views, *, idk: bool, temperature: float) -> tuple[Scores, Vote]:
         """Run the model on views of the images, on a GPU if there is one."""
@@ -119,11 +131,12 @@ class Source:
         model = self.run.load_model().to("cuda" if torch.cuda.is_available() else "cpu")
         # About as many pixels in a batch as 256 images of 32 × 32 have.
         batch_size = max(16, min(256, 256 * 32 * 32 // (self.run.shape[1] * self.run.shape[2])))
+        console = Console(stderr=True)
         batches = track(
             (images for images, _ in self.images.in_order(batch_size)),
             f"{views.count} views",
             total=-(-len(self.images) // batch_size),
-            console=(console := Console(stderr=True)),
+            console=console,
             transient=True,
             disable=not console.is_terminal,
         )
@@ -131,11 +144,24 @@ class Source:
             return score_views(model, batches, idk=idk, views=views, temperature=temperature)
 
 
+class Chunks:
+    """One pass over a file's chunks. `latest` is the first until then, and its summary counts the rows."""
+
+    def __init__(self, chunks: Iterator[Any]) -> None:
+        self.latest: Predictions = next(chunks)
+        self._chunks = itertools.chain([self.latest], chunks)
+
+    def __iter__(self) -> Iterator[Predictions]:
+        for chunk in self._chunks:
+            self.latest = chunk
+            yield chunk
+
+
 def held_out(predictions: Predictions) -> HeldOut:
-    """The outputs for the inputs themselves, with any labels."""
+    """Return the outputs and any labels as selectors take them. Of views, that is the first."""
     return HeldOut(predictions.originals, predictions.known_labels, **layout_of(predictions))
 
 
 def layout_of(predictions: Predictions) -> dict[str, Any]:
-    """The arguments with which metrics and selectors read these outputs."""
+    """Return the arguments with which metrics and selectors read these outputs."""
     return {name: getattr(predictions, name) for name in ("idk", "kind", "class_dim", "ignore_index")}

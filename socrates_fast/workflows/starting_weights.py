@@ -11,13 +11,14 @@ from socrates_fast.training.weights import Weights, read_weights
 
 
 def configure_new(settings: dict[str, Any]) -> Config:
-    """The settings of a new run. Where none are given, its starting weights bring their own."""
+    """Return a new run's settings. The model and image size default to those of its starting weights."""
     if settings.get("weights"):
         settings = _settings_of(Path(settings["weights"]).expanduser(), settings) | settings
     return with_own_size(configure(**settings))
 
 
 def starting_weights(path: Path) -> Weights:
+    """Read the weights of a run, or of a file."""
     if run := _run_at(path):
         return Weights(path, run.load_model().state_dict(), run.classes)
     return read_weights(path)

@@ -1,4 +1,4 @@
-"""A run from start to finish."""
+"""`socrates-fast train` in Python: a run from its settings to its report."""
 
 import copy
 import warnings
@@ -16,7 +16,7 @@ from socrates_fast.predictions import save_predictions
 from socrates_fast.runs.checkpoint import checkpoint_bytes
 from socrates_fast.runs.folder import check_unused, fresh_folder, locked
 from socrates_fast.runs.run import Run
-from socrates_fast.storage import atomic, write_json
+from socrates_fast.storage import PARTIAL, atomic
 from socrates_fast.training.board import require_tensorboard
 from socrates_fast.training.config import Config
 from socrates_fast.training.data import Data, load_data
@@ -31,10 +31,16 @@ from socrates_fast.workflows.starting_weights import configure_new, starting_wei
 
 
 class Epoch(NamedTuple):
-    """What `on_epoch` is given. The models are the live ones, on the training device."""
+    """What `train` hands to `on_epoch`.
+
+    Attributes:
+        figures: The epoch's line of history.jsonl.
+        run: The run, which is not finished yet.
+        model: The live model, on the training device.
+        average: The live running average of its weights, with `average=True`.
+    """
 
     figures: dict[str, Any]
-    """The epoch's line of history.jsonl."""
     run: Run
     model: Classifier
     average: Classifier | None
@@ -47,10 +53,20 @@ def train(
     on_epoch: Callable[[Epoch], object] | None = None,
     **settings: Any,
 ) -> tuple[Run, Report] | None:
-    """Train into the folder `out`, or a fresh one under runs/. `settings` are those of `Config`.
+    """Train an image classifier into a run folder, and predict its held-out splits.
 
-    `on_epoch` is called in the first process after each epoch, just before that epoch is saved.
-    Returns the run and its report on the test set, or None in the other processes of a distributed run.
+    Args:
+        out: The run folder: by default a new one under runs/.
+        resume: Go on from the last checkpoint in `out`. With more `epochs`, extend a finished run.
+        on_epoch: Called in the first process after each epoch, just before that epoch is saved.
+        **settings: Those of `socrates_fast.training.config.Config`.
+
+    Returns:
+        The run and its report on the test set, or None in the other processes of a distributed run.
+
+    Raises:
+        ValueError: If a setting or the data is wrong, or `out` is in use. Nothing in it is overwritten.
+        Diverged: If the loss stops being finite.
     """
     folder = None if out is None else Path(out)
     if resume and folder is None:
@@ -77,7 +93,7 @@ def train(
             run = Run.of(folder or world.from_first(lambda: fresh_folder(config)), config, data)
             history = _restore(trainer, begun, run) if begun else []
             if not earlier:
-                world.from_first(lambda: _take(run.folder, lock))
+                world.from_first(lambda: _claim(run.folder, lock))
             world.from_first(lambda: _begin(run, data, history, world))
 
             with Progress(
@@ -107,14 +123,10 @@ def _run_epochs(
     held_out = data.splits[watched].settle(world.device)
     tune = data.splits["tune"].settle(world.device) if "tune" in data.splits else None
     for epoch in range(len(history), config.epochs):
-        line: dict[str, Any] = {
-            "epoch": epoch + 1,
-            "lr": config.learning_rate(epoch),
-            "train": None,
-            "val": None,
-        }
+        line: dict[str, Any] = {"epoch": epoch + 1, "lr": config.learning_rate(epoch)}
         try:
             line["train"] = trainer.train_epoch(epoch, progress.step)
+            line["val"] = None
             line[watched] = trainer.validate(held_out)
             if tune is not None:
                 line["tune"] = {"accuracy": trainer.accuracy(tune)}
@@ -131,7 +143,7 @@ def _run_epochs(
 
 
 def _load(config: Config, begun: Run | None, world: World) -> Data:
-    """The data, with every file tried, so that none fails after the training."""
+    """Load the data and try every file, so that none fails after the training."""
     if begun is None:
         data = world.in_turn(lambda: load_data(config))
         with preparing(world):
@@ -171,7 +183,7 @@ def _restore(trainer: Trainer, earlier: Run, run: Run) -> list[dict]:
     return history
 
 
-def _take(folder: Path, lock: ExitStack) -> None:
+def _claim(folder: Path, lock: ExitStack) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     lock.enter_context(locked(folder))
     # Loading the data may have taken long enough for another run to use the folder.
@@ -182,15 +194,13 @@ def _backend(config: Config, world: World) -> str:
     return backends.resolve(config.backend, torch.empty(0, device=world.device))
 
 
-def _settings(run: Run, world: World) -> dict[str, Any]:
-    return run.stored_settings(_backend(run.config, world), world.device, world.size)
-
-
 def _begin(run: Run, data: Data, history: list[dict], world: World) -> None:
-    run.remove_partial_files()
+    """Write the files that a run has before its next epoch."""
+    for leftover in run.folder.glob(PARTIAL):
+        leftover.unlink()
     # A finished run that is being extended stays as it is until its first new checkpoint.
     if not run.report_path.exists() or len(history) == run.config.epochs:
-        write_json(run.config_path, _settings(run, world))
+        run.save(_backend(run.config, world), world.device, world.size)
     run.write_history(history)
     if run.config.label_noise:
         run.write_flipped(data)
@@ -198,13 +208,14 @@ def _begin(run: Run, data: Data, history: list[dict], world: World) -> None:
 
 def _record(trainer: Trainer, run: Run, history: list[dict]) -> None:
     """Save an epoch. The checkpoint holds the history too, so a kill between the two writes loses nothing."""
+    world = trainer.world
     extends = run.report_path.exists()
     if extends or len(history) % run.config.checkpoint_every == 0 or len(history) == run.config.epochs:
         record = {"run": run.identity(), "classes": run.classes, "history": history}
         with atomic(run.checkpoint_path) as partial:
             partial.write_bytes(checkpoint_bytes(trainer.checkpoint(record)))
             if extends:
-                run.reopen(_settings(run, trainer.world))
+                run.save(_backend(run.config, world), world.device, world.size, reopen=True)
     run.write_history(history)
 
 
@@ -213,16 +224,9 @@ def _finish(run: Run, data: Data, logits: dict[str, torch.Tensor], history: list
         labels = data.splits[name].labels
         save_predictions(run.predictions_path(name), values, labels, idk=run.idk, classes=run.classes)
     backend: backends.Backend = "reference" if run.config.backend == "reference" else "auto"
-    report = evaluate(
-        logits["test"],
-        data.splits["test"].labels,
-        idk=run.idk,
-        bins=run.config.bins,
-        backend=backend,
-        classes=run.classes,
-    )
+    test = (logits["test"], data.splits["test"].labels)
+    report = evaluate(*test, idk=run.idk, bins=run.config.bins, backend=backend, classes=run.classes)
     report_plots(report, run.folder)
     history_plot({run.config.loss: history}, run.folder / "history.png")
-    write_json(run.report_path, report.to_dict())
-    run.remove_previous_results()
+    run.finish(report.to_dict())
     return report

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
+from torch.export.passes import move_to_device_pass
 
 import socrates_fast as sf
 from socrates_fast.runs.run import Run
@@ -75,6 +76,17 @@ def test_the_file_decides_the_same_without_this_package(cli, run, tmp_path, form
         assert (label, accept, classes) == (decision.label.tolist(), decision.accept.tolist(), run.classes)
         torch.testing.assert_close(torch.tensor(confidence), decision.confidence, atol=1e-5, rtol=0)
         assert 0 < sum(accept) < len(accept)
+
+
+def test_the_manuals_way_moves_a_program_with_views_to_another_device(cli, run):
+    assert (
+        cli("threshold", run.folder, "--coverage", 0.5, "--score", "min_gap", "--views", 2, "--per-class")[0]
+        == 0
+    )
+    assert cli("export", run.folder)[0] == 0
+    program = move_to_device_pass(torch.export.load(run.folder / "model.pt2"), "meta")
+    outputs = program.module()(torch.zeros(3, *run.shape, device="meta"))
+    assert [(each.device.type, each.shape) for each in outputs] == [("meta", (3,))] * 3
 
 
 def test_it_cannot_be_pointed_at_the_runs_own_files(cli, run):

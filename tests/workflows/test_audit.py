@@ -11,7 +11,6 @@ import socrates_fast as sf
 from examples import smudged_digits
 from socrates_fast import plots
 from socrates_fast.runs.run import Run
-from socrates_fast.workflows import sheet
 from socrates_fast.workflows import training as loop
 from socrates_fast.workflows.evaluation import evaluate
 
@@ -166,7 +165,7 @@ def test_a_run_on_the_demo_data_abstains_and_shows_where(audited, cli, monkeypat
     monkeypatch.setattr(plots, "report_plots", lambda *_: [])
     monkeypatch.setattr(plots.style, "save", lambda _, path: path)
     sections = []
-    monkeypatch.setattr(sheet, "sheet_plot", lambda drawn, path: sections.extend(drawn) or path)
+    monkeypatch.setattr(plots, "sheet_plot", lambda drawn, path: sections.extend(drawn) or path)
     smudged_digits.write(Path("digits.npz"))
     assert cli("train", "--data", "digits.npz", "--epochs", 5, "--out", "run")[0] == 0
     assert cli("threshold", "run", "--coverage", 0.6)[0] == 0

@@ -2,23 +2,45 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from socrates_fast.class_names import folded
 from socrates_fast.metrics.comparison import Comparison, ScoredRows, check_settings, compare_rows
 from socrates_fast.metrics.scan import Scanner
-from socrates_fast.predictions import Confidences, Predictions, Reading, Summary, read_predictions
-from socrates_fast.predictions.cells import folded
-from socrates_fast.predictions.ids import match_ids
+from socrates_fast.predictions import Confidences, Predictions, Reading, Summary, match_ids, read_predictions
+from socrates_fast.workflows.compare.tables import Table
 
 
 class FileComparison(NamedTuple):
-    """`joined` says that rows were paired by id, and not by their order."""
+    """What `compare_files` found.
+
+    Attributes:
+        comparison: Each figure of both files, with its difference and interval.
+        summaries: What was read of each file.
+        joined: Whether the rows were paired by id, and not by their order.
+    """
 
     comparison: Comparison
     summaries: tuple[Summary, Summary]
     joined: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `compare --json` prints."""
+        readings = {name: summary.to_dict() for name, summary in zip("ab", self.summaries, strict=True)}
+        return self.comparison.to_dict() | {"joined": self.joined, "reading": readings}
+
+    def tables(self) -> list[Table]:
+        """Return the one table that `compare` prints."""
+        rows = []
+        for name, (a, b, difference, interval) in self.comparison.differences.items():
+            ends = "-" if interval is None else f"{interval[0]:+.4f} to {interval[1]:+.4f}"
+            title = name if name == "accuracy" else name.upper()
+            rows.append([title, f"{a:.4f}", f"{b:.4f}", f"{difference:+.4f}", ends])
+        files = f"A is {self.summaries[0].file} and B is {self.summaries[1].file}"
+        title = f"{files}: {self.comparison.n:,} rows, paired {'by id' if self.joined else 'in order'}"
+        return [Table(title, ["", "A", "B", "A - B", "95% interval"], rows)]
 
 
 def compare_files(
@@ -30,9 +52,27 @@ def compare_files(
     bootstrap: int = 1000,
     seed: int = 0,
 ) -> FileComparison:
-    """`compare_predictions` on two files. `reading` holds for both, and their classes may be in any order."""
+    """Give the paired differences, A minus B, between two models' predictions for the same samples.
+
+    Rows are joined by id where both files have one, and are otherwise paired in their order.
+
+    Args:
+        a: The first predictions file.
+        b: The second. It may have another format, and another order of classes.
+        reading: The roles of the columns of both files, where their names do not settle them.
+        bins: The number of calibration bins.
+        bootstrap: The number of resamples for the 95% intervals.
+        seed: The seed of those resamples.
+
+    Returns:
+        The differences in accuracy, ECE, NLL and AURC, as far as both files can give them.
+
+    Raises:
+        ValueError: If a file cannot be read, or the files' ids or labels differ.
+    """
     check_settings(bins, bootstrap)
-    first, second = (_read(path, reading) for path in (a, b))
+    first = _read(a, reading)
+    second = _read(b, reading)
     joined = first.ids is not None and second.ids is not None
     if first.ids is not None and second.ids is not None:
         try:
@@ -58,14 +98,14 @@ def _read(path: str | Path, reading: Reading | None) -> Predictions | Confidence
     if data.known_labels is None:
         raise ValueError(f"{path} has no labels; give them with --labels FILE")
     data = replace(data, values=data.originals)
-    # As in a table of confidences, which the other file may be.
+    # The other file may be a table of confidences, whose reader has dropped its ignored rows.
     if data.labels.ndim == 1 and data.ignore_index is not None:
         return data.at(data.labels != data.ignore_index)
     return data
 
 
 def _check_same_labels(first: Predictions | Confidences, second: Predictions | Confidences) -> None:
-    """By name where both files have the same names. Otherwise each class of one must be one of the other."""
+    """Compare labels by name, or where the files name the classes differently, require a one-to-one match."""
     ours = first.known_labels
     theirs = second.known_labels
     if ours is None or theirs is None:

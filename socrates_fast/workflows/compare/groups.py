@@ -21,7 +21,7 @@ class Group:
 
 
 def find_runs(paths: Sequence[Path]) -> list[Run]:
-    """The runs at `paths`, or directly under them, each once."""
+    """Open the finished runs at `paths`, or directly under them, each once."""
     folders: dict[Path, Path] = {}
     for path in paths:
         below = [] if (path / "config.json").exists() else sorted(path.glob("*/config.json"))
@@ -33,7 +33,7 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
-    """A group for each method, labelled also by the settings that tell it from another."""
+    """Make a group for each method. Its label has the settings in which it differs from another."""
     values = defaultdict(set)
     for run in runs:
         for name, value in _settings(run).items():
@@ -43,7 +43,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         config = run.config
         notes: list[str] = [config.variant] if config.reads("variant") else []
         warmups = {other.config.warmup_epochs for other in runs if other.config.loss == config.loss}
-        # A default warm-up goes without saying.
+        # A method that always warms up needs the note only where its runs differ.
         if len(warmups) > 1 if config.method.warmup_divisor else config.warmup_epochs:
             notes.append(f"warm-up {config.warmup_epochs}")
         notes += [f"{name}={value}" for name, value in _settings(run).items() if len(values[name]) > 1]

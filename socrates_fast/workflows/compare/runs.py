@@ -3,26 +3,73 @@
 import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from socrates_fast.metrics import COVERAGE_GRID, RiskCoverage, evaluate, scores
+from socrates_fast.metrics import COVERAGE_GRID, Report, RiskCoverage, evaluate, scores
 from socrates_fast.plots import history_plot, risk_coverage_plot
 from socrates_fast.predictions import load_predictions
-from socrates_fast.runs.run import Run, held_out
+from socrates_fast.runs.run import Run, held_out_figures
 from socrates_fast.score_table import score_names
 from socrates_fast.selection import fit_temperature
-from socrates_fast.workflows.compare.groups import Group
+from socrates_fast.workflows.compare.groups import Group, find_runs, group_runs
+from socrates_fast.workflows.compare.tables import Table, tables
 
 _FIGURES = ("accuracy", "ece", "mce", "nll", "brier", "mean_idk")
 
 
-def compare(groups: Sequence[Group], split: str = "test", bins: int | None = None) -> dict[str, Any]:
-    """Every table of the comparison. Each figure is {"mean", "std"}, or None where it does not apply."""
+class RunComparison(NamedTuple):
+    """What `compare_runs` found.
+
+    Attributes:
+        figures: `split`, `n`, `bins`, and under `methods` each method's figures. A figure is a dictionary of
+            `mean` and `std`, or None where it does not apply.
+        plots: The files that were drawn.
+    """
+
+    figures: dict[str, Any]
+    plots: list[Path]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `compare --json` prints."""
+        return self.figures
+
+    def tables(self) -> list[Table]:
+        """Return the tables that `compare` prints."""
+        return list(tables(self.figures))
+
+
+def compare_runs(
+    paths: Sequence[str | Path],
+    *,
+    split: str = "test",
+    bins: int | None = None,
+    plots: str | Path | None = None,
+) -> RunComparison:
+    """Set methods side by side. Runs that differ only by seed form a method.
+
+    Args:
+        paths: Finished runs, or folders of them.
+        split: "test", "val", or an extra test set such as "test-fog". It must be the same set in every run.
+        bins: The number of calibration bins: the first run's by default.
+        plots: A folder for the methods' histories and risk-coverage curves, averaged over seeds.
+
+    Returns:
+        Each figure's mean and sample standard deviation over a method's seeds.
+
+    Raises:
+        ValueError: If a run is unfinished, or the runs' splits differ.
+    """
+    groups = group_runs(find_runs([*map(Path, paths)]))
+    figures = _figures(groups, split, bins)
+    return RunComparison(figures, [] if plots is None else _draw(groups, Path(plots), split))
+
+
+def _figures(groups: Sequence[Group], split: str, bins: int | None) -> dict[str, Any]:
     runs = [run for group in groups for run in group.runs]
     for run in runs:
         if split not in (predicted := run.predicted_splits):
@@ -41,34 +88,34 @@ def compare(groups: Sequence[Group], split: str = "test", bins: int | None = Non
         group.label: {
             "runs": [str(run.folder) for run in group.runs],
             "seeds": [run.config.seed for run in group.runs],
-            **_spread([_measure(run, group.scaled, split, extra, bins) for run in group.runs]),
+            **_over_seeds([_measure(run, group, split, extra, bins) for run in group.runs], _mean_and_std),
         }
         for group in groups
     }
     return {"split": split, "n": runs[0].splits[split]["rows"], "bins": bins, "methods": methods}
 
 
-def _measure(run: Run, scaled: bool, split: str, extra: list[str], bins: int) -> dict[str, Any]:
+def _measure(run: Run, group: Group, split: str, extra: list[str], bins: int) -> dict[str, Any]:
+    scaled = group.scaled
     temperature = _temperature(run, scaled)
-    logits, labels = _predictions(run, split)
-    report = evaluate(logits, labels, idk=run.idk, bins=bins, temperature=temperature)
+
+    def report_on(name: str) -> Report:
+        return evaluate(*_predictions(run, name), idk=run.idk, bins=bins, temperature=temperature)
+
+    report = report_on(split)
     # Where idk competes, it is one more class that is never right. Its own score keeps its meaning.
     rival = report
     rival_curves = dict(report.curves)
     if run.idk:
+        logits, labels = _predictions(run, split)
         rival = evaluate(logits, labels, idk=False, bins=bins)
+        idk_key = scores(logits, idk=True).key("idk")
         correct = scores(logits, idk=False).prediction == labels
-        rival_curves = {
-            **rival.curves,
-            "idk": RiskCoverage.from_keys(scores(logits, idk=True).key("idk"), correct),
-        }
+        rival_curves = {**rival.curves, "idk": RiskCoverage.from_keys(idk_key, correct)}
     history = run.history()
-    across = [held_out(line)["ece"] for line in history]
+    across = [held_out_figures(line)["ece"] for line in history]
     last = {name: None if scaled else history[-1].get(name) for name in ("train", "val")}
-    others = {
-        name: evaluate(*_predictions(run, name), idk=run.idk, bins=bins, temperature=temperature)
-        for name in extra
-    }
+    others = {name: report_on(name) for name in extra}
     return {
         **{name: getattr(report, name) for name in _FIGURES},
         "temperature": temperature if scaled else None,
@@ -104,19 +151,30 @@ def _predictions(run: Run, split: str) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.tensor(stored.values), torch.tensor(stored.labels)
 
 
-def _spread(seeds: list[Any]) -> Any:
-    """Nested figures, one set for each seed, as their means and sample standard deviations."""
-    if isinstance(seeds[0], dict):
-        return {key: _spread([seed[key] for seed in seeds]) for key in seeds[0]}
-    if any(value is None or not np.isfinite(value) for value in seeds):
+def _over_seeds(seeds: Sequence[Any], combine: Callable[[Sequence[Any]], Any]) -> Any:
+    """Combine the seeds' values of each figure in a nested record. One that some seed lacks becomes None."""
+    if any(seed is None for seed in seeds):
         return None
-    return {"mean": statistics.fmean(seeds), "std": statistics.stdev(seeds) if len(seeds) > 1 else None}
+    if isinstance(seeds[0], dict):
+        return {key: _over_seeds([seed.get(key) for seed in seeds], combine) for key in seeds[0]}
+    return combine(seeds)
 
 
-def draw(groups: Sequence[Group], folder: Path, split: str = "test") -> list[Path]:
+def _mean_and_std(values: Sequence[float]) -> dict[str, float | None] | None:
+    if not np.isfinite(values).all():
+        return None
+    return {"mean": statistics.fmean(values), "std": statistics.stdev(values) if len(values) > 1 else None}
+
+
+def _mean_history(group: Group) -> list[dict[str, Any]]:
+    epochs = zip(*(run.history() for run in group.runs), strict=True)
+    return [_over_seeds(lines, statistics.mean) for lines in epochs]
+
+
+def _draw(groups: Sequence[Group], folder: Path, split: str) -> list[Path]:
     """Overlay the methods: their histories and risk-coverage curves, each averaged over seeds."""
     folder.mkdir(parents=True, exist_ok=True)
-    histories = {g.label: _mean([run.history() for run in g.runs]) for g in groups if not g.scaled}
+    histories = {group.label: _mean_history(group) for group in groups if not group.scaled}
     paths = [folder / "history.png"]
     history_plot(histories, paths[0])
     curves: dict[str, dict[str, RiskCoverage]] = defaultdict(dict)
@@ -139,14 +197,3 @@ def draw(groups: Sequence[Group], folder: Path, split: str = "test") -> list[Pat
 def _ranks(keys: torch.Tensor) -> torch.Tensor:
     """Pooled by rank, every seed accepts as many rows, so the pooled risk is the mean of theirs."""
     return torch.searchsorted(keys.sort().values, keys.contiguous()).float()
-
-
-def _mean(seeds: Sequence[Any]) -> Any:
-    """Nested figures averaged over seeds. What some seed lacks is None."""
-    if any(seed is None for seed in seeds):
-        return None
-    if isinstance(seeds[0], list):
-        return [_mean(lines) for lines in zip(*seeds, strict=True)]
-    if isinstance(seeds[0], dict):
-        return {key: _mean([seed.get(key) for seed in seeds]) for key in seeds[0]}
-    return statistics.fmean(seeds) if all(isinstance(seed, float) for seed in seeds) else seeds[0]

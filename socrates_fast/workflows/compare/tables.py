@@ -8,36 +8,40 @@ from socrates_fast.score_table import score_names
 
 
 class Table(NamedTuple):
+    """A titled table of text."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
 
     def markdown(self) -> str:
+        """Return it as Markdown, with the cells escaped."""
         rule = ["---", *["---:"] * (len(self.header) - 1)]
         lines = [map(_escape, self.header), rule, *(map(_escape, row) for row in self.rows)]
         return "\n".join([f"**{_escape(self.title)}**", "", *(f"| {' | '.join(line)} |" for line in lines)])
 
 
 def tables(comparison: dict[str, Any]) -> Iterator[Table]:
+    """Yield the tables of a `RunComparison`'s figures."""
     methods = comparison["methods"]
-    yield Table(
-        f"{comparison['split']} set, {comparison['n']:,} images, {comparison['bins']} bins: "
-        "mean ± standard deviation over seeds",
-        ["Method", "Seeds", "Accuracy %", "ECE", "NLL", "AURC %", "Mean ECE, epochs", "Worst ECE, epochs"],
-        [
-            [
-                label,
-                str(len(method["seeds"])),
-                _percent(method["accuracy"]),
-                _cell(method["ece"]),
-                _cell(method["nll"]),
-                _percent(method["selective"]["confidence"]["aurc"]),
-                _cell(method["mean_ece_across_epochs"]),
-                _cell(method["worst_ece_across_epochs"]),
-            ]
-            for label, method in methods.items()
-        ],
-    )
+    title = f"{comparison['split']} set, {comparison['n']:,} images, {comparison['bins']} bins"
+    header = [
+        "Method",
+        "Seeds",
+        "Accuracy %",
+        "ECE",
+        "NLL",
+        "AURC %",
+        "Mean ECE, epochs",
+        "Worst ECE, epochs",
+    ]
+    rows = []
+    for label, method in methods.items():
+        aurc = _percent(method["selective"]["confidence"]["aurc"])
+        across = [_cell(method[f"{which}_ece_across_epochs"]) for which in ("mean", "worst")]
+        figures = [*_accuracy_and_ece(method), _cell(method["nll"]), aurc, *across]
+        rows.append([label, str(len(method["seeds"])), *figures])
+    yield Table(f"{title}: mean ± standard deviation over seeds", header, rows)
     yield Table(
         "The last epoch, on the training batches and the validation set",
         ["Method", "Training accuracy %", "Training ECE", "Validation accuracy %", "Validation ECE"],
@@ -51,33 +55,27 @@ def tables(comparison: dict[str, Any]) -> Iterator[Table]:
     any_idk = any("idk" in method["selective"] for method in methods.values())
     rivals = {label: method["idk_competing"] for label, method in methods.items() if any_idk}
     if rivals:
-        yield Table(
-            "With idk competing: an idk win is an error",
-            ["Method", "Accuracy %", "ECE", "Mean idk"],
-            [
-                [label, *_accuracy_and_ece(rival), _cell(methods[label]["mean_idk"])]
-                for label, rival in rivals.items()
-            ],
-        )
-    for note, figures in (("", methods), (", idk competing", rivals)):
+        rows = [[name, *_accuracy_and_ece(rivals[name]), _cell(methods[name]["mean_idk"])] for name in rivals]
+        header = ["Method", "Accuracy %", "ECE", "Mean idk"]
+        yield Table("With idk competing: an idk win is an error", header, rows)
+    for note, shown in (("", methods), (", idk competing", rivals)):
         for score in score_names(idk=True):
-            curves = {label: m["selective"][score] for label, m in figures.items() if score in m["selective"]}
+            curves = {label: m["selective"][score] for label, m in shown.items() if score in m["selective"]}
             if curves:
-                rows = [
-                    [
-                        f"{float(coverage):.0%}",
-                        *(_percent(curve["risk_at"][coverage]) for curve in curves.values()),
-                    ]
-                    for coverage in next(iter(curves.values()))["risk_at"]
-                ]
-                rows.append(["AURC", *(_percent(curve["aurc"]) for curve in curves.values())])
-                yield Table(f"Error % by the {score} score{note}", ["Coverage", *curves], rows)
+                yield Table(f"Error % by the {score} score{note}", ["Coverage", *curves], _errors(curves))
     if extra := list(next(iter(methods.values()))["extra_test"]):
         for title, figure, show in (("Accuracy %", "accuracy", _percent), ("ECE", "ece", _cell)):
             rows = [
                 [name, *(show(m["extra_test"][name][figure]) for m in methods.values())] for name in extra
             ]
             yield Table(f"{title} on the extra test sets", ["Set", *methods], rows)
+
+
+def _errors(curves: dict[str, Any]) -> list[list[str]]:
+    """Return a row for each coverage and one for AURC, with a column for each method."""
+    risks = [curve["risk_at"] for curve in curves.values()]
+    rows = [[f"{float(share):.0%}", *(_percent(each[share]) for each in risks)] for share in risks[0]]
+    return [*rows, ["AURC", *(_percent(curve["aurc"]) for curve in curves.values())]]
 
 
 def _accuracy_and_ece(figures: dict[str, Any]) -> list[str]:
@@ -87,9 +85,7 @@ def _accuracy_and_ece(figures: dict[str, Any]) -> list[str]:
 def _cell(figure: dict[str, float] | None, scale: float = 1, digits: int = 4) -> str:
     if figure is None:
         return "–"
-    return " ± ".join(
-        f"{figure[key] * scale:.{digits}f}" for key in ("mean", "std") if figure[key] is not None
-    )
+    return " ± ".join(f"{value * scale:.{digits}f}" for value in figure.values() if value is not None)
 
 
 def _percent(figure: dict[str, float] | None) -> str:
