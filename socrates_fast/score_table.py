@@ -4,12 +4,12 @@ from typing import Literal, NamedTuple
 
 
 class ScoreEntry(NamedTuple):
-    """A score's ranking key is called NAME_key: in the oracle, the kernels, `Scores` and `Vote`."""
+    """What a score needs. Its key is called NAME_key in the oracle, the kernels, `Scores` and `Vote`."""
 
     title: str
     over_views: bool = False
     needs_idk: bool = False
-    on_request: bool = False  # It costs passes of its own, so no report or meter has it unasked.
+    on_request: bool = False  # It takes extra passes over the logits, so it is computed only if asked for.
     fewest_classes: int = 1
 
 
@@ -31,14 +31,14 @@ VIEW_SCORES = tuple(name for name, entry in SCORES.items() if entry.over_views)
 
 
 def score_names(idk: bool) -> tuple[str, ...]:
-    """The scores that every scan gives for such a model, in the order of a tally's ranking bins."""
+    """Return the scores that every scan gives, in the order of a tally's ranking bins."""
     return tuple(
         name for name in ROW_SCORES if not SCORES[name].on_request and (idk or not SCORES[name].needs_idk)
     )
 
 
 def check_score(score: str, idk: bool, *, views: bool = False, classes: int | None = None) -> None:
-    """Refuse a score that such a model lacks. With `views`, the scores over views count too."""
+    """Refuse a score that the model's outputs cannot give. With `views`, allow the scores over views."""
     names = tuple(SCORES) if views else ROW_SCORES
     if score not in names:
         raise ValueError(f"score is {score!r}; it must be one of {', '.join(names)}")

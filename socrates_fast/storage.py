@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 Content = dict[str, Any]
 PARTIAL = ".*.partial.*"
-"""The pattern of what a killed `atomic` leaves behind."""
+"""The glob pattern of the temporary files that `atomic` leaves behind if the process is killed."""
 
 
 @contextmanager
@@ -19,8 +20,8 @@ def atomic(path: str | Path) -> Iterator[Path]:
     path = Path(path)
     if path.is_dir():
         raise IsADirectoryError(f"cannot write {path}: it is a folder; give the name of a file")
-    # The suffix stays last, because NumPy and matplotlib choose the format by it.
-    partial = path.with_name(f".{path.stem}.{os.getpid()}.partial{path.suffix}")
+    # Each writer has a name of its own. The suffix stays last: NumPy and matplotlib choose the format by it.
+    partial = path.with_name(f".{path.stem}.{secrets.token_hex(4)}.partial{path.suffix}")
     try:
         yield partial
         with partial.open("rb+") as file:
@@ -30,6 +31,14 @@ def atomic(path: str | Path) -> Iterator[Path]:
         raise OSError(error.errno, f"cannot write {path}: {error.strerror or error}") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read_json(path: str | Path) -> Any:
+    """Read JSON, with an error that names the file."""
+    try:
+        return json.loads(Path(path).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged or not JSON: {error}") from error
 
 
 def write_json(path: str | Path, content: Content) -> None:
@@ -55,6 +64,7 @@ class Format:
 
     @property
     def version(self) -> int:
+        """The version that is written today."""
         return len(self.upgrades) + 1
 
     @property
@@ -63,7 +73,7 @@ class Format:
         return {"format": self.name, "version": self.version}
 
     def upgrade(self, content: Any, source: str | Path) -> Content:
-        """`content`, as read from `source`, in today's version. Another format or a later one is refused."""
+        """Return `content`, read from `source`, in today's version. Refuse another format or a later one."""
         if not isinstance(content, dict) or content.get("format") != self.name:
             raise ValueError(f"{source} is not a {self.name} file")
         version = content.get("version")
@@ -81,9 +91,5 @@ class Format:
         return content | self.stamp
 
     def read_json(self, path: str | Path) -> Content:
-        """A JSON file of this format, in today's version."""
-        try:
-            content = json.loads(Path(path).read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is damaged or not JSON: {error}") from error
-        return self.upgrade(content, path)
+        """Return the content of a JSON file of this format, in today's version."""
+        return self.upgrade(read_json(path), path)

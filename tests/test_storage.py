@@ -1,6 +1,9 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from socrates_fast.storage import Format, write_json
+from socrates_fast.storage import Format, atomic, write_json
 
 SIZES = Format("sizes", (lambda old: old | {"mm": old["cm"] * 10}, lambda old: old | {"mm": [old["mm"]]}))
 
@@ -31,3 +34,16 @@ def test_a_folder_is_named_where_a_file_should_be(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(OSError, match=r"cannot write \.: it is a folder"):
         write_json(".", {})
+
+
+def test_two_threads_write_one_path_at_once(tmp_path):
+    both_writing = threading.Barrier(2, timeout=10)
+
+    def write(text):
+        with atomic(tmp_path / "file.txt") as partial:
+            partial.write_text(text)
+            both_writing.wait()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(write, ["one", "other"]))
+    assert [path.read_text() for path in tmp_path.iterdir()] in (["one"], ["other"])

@@ -2,9 +2,10 @@
 
 from socrates_fast.score_table import VIEW_SCORES
 from socrates_fast.selection.audit import Audit, ClassAudit
+from socrates_fast.selection.base import BaseSelector, Decision
 from socrates_fast.selection.fits import Fit, UnreachableTarget
 from socrates_fast.selection.profile import Profile, Ranking, accuracy_profile, compare_scores, zoom
-from socrates_fast.selection.selector import Decision, SelectionScore, Selector
+from socrates_fast.selection.selector import SelectionScore, Selector
 from socrates_fast.selection.temperature import fit_temperature
 from socrates_fast.selection.views import Views, score_views, view_logits
 from socrates_fast.selection.voting import Vote, vote
@@ -12,6 +13,7 @@ from socrates_fast.selection.voting import Vote, vote
 __all__ = [
     "VIEW_SCORES",
     "Audit",
+    "BaseSelector",
     "ClassAudit",
     "Decision",
     "Fit",

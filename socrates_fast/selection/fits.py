@@ -1,18 +1,29 @@
 """What a threshold is asked for, and what it reached."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from socrates_fast.class_names import class_numbers
 
 MIN_DELTA = 1e-6
 MIN_RISK = 1e-7
 MAX_RISK = 0.99
 
+Rates = float | Sequence[float] | Mapping[Any, float]
+"""One target for all classes, or one for each: in their order, or by name."""
+
 
 class UnreachableTarget(ValueError):
-    """No threshold can be certified for the target risk on these rows.
+    """No threshold can be certified for the target on these rows.
 
-    `more` is about how many more rows it would take (samples, for tokens or pixels), and `certifiable_risk`
-    a round risk that these do certify. Either is None where there is none.
+    Args:
+        message: The cause, and what it would take.
+        more: About how many more rows it would take (samples, for tokens or pixels), or None if more are
+            unlikely to help. It is kept as an attribute.
+        certifiable_risk: A round target that these rows do certify, or None. It is kept as an attribute.
     """
 
     def __init__(
@@ -24,40 +35,46 @@ class UnreachableTarget(ValueError):
 
 
 class Target(NamedTuple):
-    """A risk to certify at `delta`, or else a coverage to meet."""
+    """A risk to certify at `delta`, as `checked_rates` returns it, or else a coverage to meet."""
 
-    risk: float | None
+    risk: Any
     coverage: float | None
     delta: float
 
     @classmethod
-    def checked(cls, risk: float | None, coverage: float | None, delta: float) -> Self:
+    def checked(cls, risk: Rates | None, coverage: float | None, delta: float) -> Self:
         """Refuse anything but one target, in range."""
         if (risk is None) == (coverage is None):
             raise ValueError("give exactly one target: risk or coverage")
-        if risk is not None and not MIN_RISK <= risk <= MAX_RISK:
-            raise ValueError(
-                f"risk is {risk}; it must be a fraction in [{MIN_RISK}, {MAX_RISK}], such as 0.02 for 2%"
-            )
-        if coverage is not None and not 0 < coverage <= 1:
+        if coverage is not None and (_is_several(coverage) or not 0 < coverage <= 1):
             raise ValueError(f"coverage is {coverage}; it must be a fraction in (0, 1], such as 0.8 for 80%")
-        if not MIN_DELTA <= delta <= 0.5:
-            raise ValueError(f"delta is {delta}; it must be in [{MIN_DELTA}, 0.5], such as 0.05 for 95%")
         # A NumPy or torch scalar would not go into JSON.
-        return cls(risk and float(risk), coverage and float(coverage), float(delta))
+        risk = None if risk is None else checked_rates("risk", risk)
+        return cls(risk, coverage and float(coverage), checked_delta(delta))
 
-    def shared_by(self, classes: int) -> Self:
-        """Each class's target, such that the bounds of all hold together."""
-        return self._replace(delta=self.delta / classes)
+    def for_classes(self, count: int, names: Sequence[str] | None) -> list[Self]:
+        """Return each class's target, with a share of `delta` such that all the bounds hold together."""
+        risks = rate_of_each_class("risk", self.risk, count, names)
+        return [self._replace(risk=risk, delta=self.delta / count) for risk in risks]
 
 
 @dataclass(frozen=True)
 class Fit:
-    """What a threshold was asked for, and what it reached on the rows that it was fitted to.
+    """What a selector's threshold was asked for, and what it reached on the rows that it was fitted to.
 
-    `bound` is the upper limit of the risk at `level`. For a risk target, that is the level of the test that
-    certified the threshold; for a coverage target it is `delta` itself. For tokens or pixels, `samples` is
-    the number of independent samples, and `coverage_interval` is what an audit compares coverage with.
+    Attributes:
+        target_risk: The certified risk, or None for a coverage target. Of targets by class, the largest.
+        target_coverage: The coverage that was asked for, or None for a risk target.
+        delta: The chance, over the draw of the fitting rows, that the certificate is false.
+        level: The level of the test that certified the threshold. For a coverage target it is `delta`.
+        n: The number of rows, tokens or pixels.
+        accepted: How many of them are accepted.
+        errors: How many of the accepted ones are wrong.
+        coverage: `accepted / n`.
+        risk: `errors / accepted`.
+        bound: The upper limit of the true risk at `level`. What is certified is the target.
+        samples: For tokens or pixels, the number of independent samples.
+        coverage_interval: For tokens or pixels, the interval that an audit compares coverage with.
     """
 
     target_risk: float | None
@@ -74,15 +91,48 @@ class Fit:
     coverage_interval: tuple[float, float] | None = None
 
 
-class Cut(NamedTuple):
-    """A threshold key, which accepts `key >= threshold`, and the level at which its risk is bounded."""
+def checked_delta(delta: float) -> float:
+    """Return `delta` as a float, or refuse it."""
+    if not MIN_DELTA <= delta <= 0.5:
+        raise ValueError(f"delta is {delta}; it must be in [{MIN_DELTA}, 0.5], such as 0.05 for 95%")
+    return float(delta)
 
-    threshold: float
-    level: float
+
+def checked_rates(name: str, rates: Any) -> Any:
+    """Return the argument `name` as a float, a list of floats or a dict of floats, or refuse it."""
+    if hasattr(rates, "items"):
+        return {key: _checked_rate(f"{name} for {key!r}", rate) for key, rate in rates.items()}
+    return [_checked_rate(name, rate) for rate in rates] if _is_several(rates) else _checked_rate(name, rates)
 
 
-class Shortfall(NamedTuple):
-    """Why a risk was not certified, and how many times as much data it would take, if any amount would do."""
+def rate_of_each_class(name: str, rates: Any, count: int, names: Sequence[str] | None) -> list[Any]:
+    """Return `checked_rates` as a list in the order of the classes, which go by number without `names`."""
+    if isinstance(rates, list) and len(rates) != count:
+        raise ValueError(f"{name} has {len(rates)} targets for {count} classes; give one for each class")
+    if not isinstance(rates, dict):
+        return rates if isinstance(rates, list) else [rates] * count
+    hint = "" if names else "; pass classes= to name them"
+    names = names or [str(number) for number in range(count)]
+    found: dict[int, float] = {}
+    for key, number in zip(rates, class_numbers([*map(str, rates)], names).tolist(), strict=True):
+        if number < 0:
+            listed = ", ".join([*map(repr, names[:10]), *["…"] * (count > 10)])
+            raise ValueError(f"{name} names {key!r}, which is not one of the classes {listed}{hint}")
+        if number in found:
+            raise ValueError(f"{name} names the class {names[number]!r} twice")
+        found[number] = rates[key]
+    if lacking := [names[number] for number in range(count) if number not in found]:
+        raise ValueError(f"{name} has no target for the class {lacking[0]!r}; give one for each class")
+    return [found[number] for number in range(count)]
 
-    reason: str
-    times: float | None
+
+def _is_several(rates: Any) -> bool:
+    return isinstance(rates, Mapping | list | tuple) or np.ndim(rates) > 0
+
+
+def _checked_rate(name: str, rate: Any) -> float:
+    if _is_several(rate) or not hasattr(rate, "__float__") or not MIN_RISK <= rate <= MAX_RISK:
+        raise ValueError(
+            f"{name} is {rate}; it must be a fraction in [{MIN_RISK}, {MAX_RISK}], such as 0.02 for 2%"
+        )
+    return float(rate)

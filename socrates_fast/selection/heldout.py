@@ -11,21 +11,15 @@ from torch import Tensor
 
 from socrates_fast.backends import Backend
 from socrates_fast.metrics import Array, Kind, Scores, scores
-from socrates_fast.metrics.inputs import (
-    as_integers,
-    as_logits,
-    as_outputs,
-    as_tensor,
-    check_options,
-    label_error,
-)
+from socrates_fast.metrics.inputs import as_integers, as_logits, as_outputs, as_tensor, label_error
+from socrates_fast.rows import label_mismatch, positions_of
 from socrates_fast.score_table import SCORES
 
 _PIECE_ELEMENTS = 1 << 20
 
 
 class Piece(NamedTuple):
-    """Rows that count, with their labels and their numbers among all positions. Those two are on the CPU."""
+    """Some rows that are not ignored, with their labels and their flat numbers among all rows."""
 
     outputs: Tensor
     labels: np.ndarray | None
@@ -46,35 +40,24 @@ class HeldOut:
     class_dim: int = 1
     ignore_index: int | None = None
     shape: tuple[int, ...] = field(init=False)
-    """That of the labels."""
+    """The shape that the labels must have."""
 
     def __post_init__(self) -> None:
-        check_options(self.idk, self.kind)
-        self.outputs = _sliceable(self.outputs)
-        self.labels = None if self.labels is None else _sliceable(self.labels)
+        self.outputs = _sliceable(self.outputs, self.kind)
+        self.labels = None if self.labels is None else _sliceable(self.labels, "labels")
         whole = tuple(self.outputs.shape)
         if len(whole) < 2:
-            as_outputs(self.outputs, self.kind)
+            positions_of(whole, 1, self.kind)
         if not 0 < abs(self.class_dim) < len(whole):
             raise ValueError(
                 f"class_dim is {self.class_dim}, and {self.kind} have shape {whole}; "
                 "it must be the dimension of the classes, which comes after that of the samples"
             )
-        others = {dim: whole[:dim] + whole[dim + 1 :] for dim in range(1, len(whole))}
-        self.shape = others[self.class_dim % len(whole)]
-        if self.labels is None or (given := tuple(self.labels.shape)) == self.shape:
-            return
-        if len(whole) == 2:
-            as_integers(self.labels, whole[0])
-        hints = [
-            f", or pass class_dim={dim if dim < len(whole) - 1 else -1}"
-            for dim in others
-            if others[dim] == given
-        ]
-        raise ValueError(
-            f"{self.kind} have shape {whole} and labels {given}; with class_dim={self.class_dim}, "
-            f"give labels of shape {self.shape}{''.join(hints[-1:])}"
-        )
+        self.shape = positions_of(whole, self.class_dim, self.kind)
+        if self.labels is not None and self.labels.shape != self.shape:
+            if len(whole) == 2:
+                as_integers(self.labels, whole[0])
+            raise label_mismatch(self.labels.shape, whole, self.class_dim)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -97,12 +80,12 @@ class HeldOut:
         return math.prod(self.shape[1:])
 
     def pieces(self, samples: np.ndarray | None = None, elements: int = _PIECE_ELEMENTS) -> Iterator[Piece]:
-        """The rows in order, of all samples or of those that the mask `samples` marks. Labels are checked."""
+        """Yield the rows in order, of all samples or those that `samples` marks. Labels are checked."""
         dim = self.class_dim % self.outputs.ndim
         start = 0
-        for box in _boxes(self.shape, max(elements // max(self.columns, 1), 1)):
+        for box in _boxes(self.shape, max(elements // self.columns, 1)):
             block = self.outputs[(*box[:dim], slice(None), *box[dim:])]
-            numbers = np.arange(start, start + math.prod(block.shape) // max(self.columns, 1))
+            numbers = np.arange(start, start + math.prod(block.shape) // self.columns)
             start += len(numbers)
             if samples is not None and not samples[box[0]].any():
                 continue
@@ -122,7 +105,7 @@ class HeldOut:
                 yield Piece(rows, labels, numbers)
 
     def scores(self, piece: Piece, names: list[str], temperature: float, backend: Backend) -> Scores:
-        """A piece's scores, those of `names` among them. An error gives a row's number in the whole."""
+        """Return a piece's scores, including those in `names`."""
         requested: dict[str, Any] = {name: True for name in names if SCORES[name].on_request}
         try:
             return scores(
@@ -134,11 +117,11 @@ class HeldOut:
                 **requested,
             )
         except ValueError:
-            self.logits(piece)
+            self.logits(piece)  # This raises the same error with the row's number in the whole.
             raise
 
     def logits(self, piece: Piece) -> Tensor:
-        """A piece's logits, whatever the `kind`, with every row checked."""
+        """Return a piece's logits, whatever the `kind`, with every row checked."""
         return as_logits(
             piece.outputs, idk=self.idk, kind=self.kind, numbers=piece.numbers, positions=self.shape
         )
@@ -164,5 +147,5 @@ def _boxes(shape: tuple[int, ...], rows: int) -> Iterator[tuple[slice, ...]]:
         )
 
 
-def _sliceable(values: Array) -> Array:
-    return values if isinstance(values, Tensor) else np.asarray(values)
+def _sliceable(values: Array, name: str) -> Array:
+    return as_tensor(values, name) if isinstance(values, Tensor) else np.asarray(values)

@@ -9,7 +9,7 @@ from socrates_fast.reference.batch import widened
 
 
 def is_sound(values: Tensor, kind: Kind) -> Tensor:
-    """Whether each row, over the last dimension, is one that the metrics would not refuse."""
+    """Return whether each row, over the last dimension, is valid logits or probabilities."""
     # Checked apart from the keys, because a NaN may be outvoted, sit in idk, or be dropped by ONNX's max.
     if kind == "logits":
         return (values < torch.inf).all(-1)
@@ -19,16 +19,17 @@ def is_sound(values: Tensor, kind: Kind) -> Tensor:
 def portable_scores(
     values: Tensor, *, idk: bool, kind: Kind, temperature: float, score: str = "confidence"
 ) -> Scores:
-    """`sf.scores` over the last dimension, with no check of the values: a NaN row has NaN keys.
+    """Return what `sf.scores` does, over the last dimension and unchecked: a row with a NaN has NaN keys.
 
-    A key that is computed only on request is there if it is that of `score`.
+    `pnorm_key` is there only if `score` asks for it.
     """
     values = widened(values)
     logits = values.log() if kind == "probs" else values
     real = logits[..., :-1] if idk else logits
     prediction = real.argmax(-1, keepdim=True)
     top = real.gather(-1, prediction)
-    is_top = torch.arange(real.shape[-1], device=real.device) == prediction
+    # Not a comparison with arange, whose device an exported program would record.
+    is_top = torch.zeros_like(real, dtype=torch.bool).scatter(-1, prediction, True)
     others = ((real - top) / temperature).masked_fill(is_top, -torch.inf)
 
     # The other classes are summed relative to the runner-up, so that a wide margin does not underflow.

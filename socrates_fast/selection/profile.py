@@ -19,10 +19,15 @@ _ZOOM_BINS = 20
 
 @dataclass(frozen=True)
 class Profile:
-    """Per bin, the fractions of all inputs that are `right` and `wrong`, and `accuracy` (NaN where empty).
+    """How the right and the wrong answers spread over the bins of a score.
 
-    `entropy` is the entropy per input in nats: what is left unknown of the label, given the prediction and
-    its bin, if errors spread evenly over the other classes.
+    Attributes:
+        edges: The edges of the bins, from 0 to 1.
+        right: For each bin, the share of all inputs that are in it and right.
+        wrong: For each bin, the share of all inputs that are in it and wrong.
+        accuracy: The accuracy in each bin, or NaN where it is empty.
+        entropy: What is left unknown of a label, in nats, given the prediction and its bin. With c classes it
+            is Σ (right + wrong)·H(accuracy), where H(a) = −a ln a − (1 − a) ln((1 − a) / (c − 1)).
     """
 
     edges: np.ndarray
@@ -32,6 +37,7 @@ class Profile:
     entropy: float
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the figures as plain values, ready for JSON."""
         return {
             "entropy": self.entropy,
             "right": self.right.tolist(),
@@ -42,9 +48,14 @@ class Profile:
 
 @dataclass(frozen=True)
 class Ranking:
-    """One score, judged by its profile and by its risk-coverage curve.
+    """How well one score tells right answers from wrong ones.
 
-    For the two confidences, `zoom` is the gap's profile within `zoom_range`, one of the bins.
+    Attributes:
+        accuracy: The accuracy of the labels that go with the score.
+        profile: Its accuracy profile.
+        curve: Its risk-coverage curve, which has the AURC.
+        zoom: For `confidence` and `min_confidence`, the profile of the gap within one of their bins.
+        zoom_range: The ends of that bin.
     """
 
     accuracy: float
@@ -54,6 +65,7 @@ class Ranking:
     zoom_range: tuple[float, float] | None = None
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the figures as plain values, ready for JSON."""
         return {
             "accuracy": self.accuracy,
             "aurc": self.curve.aurc,
@@ -64,7 +76,24 @@ class Ranking:
 
 
 def accuracy_profile(score: Array, correct: Array, *, classes: int, bins: int = 10) -> Profile:
-    """The profile of a score in [0, 1], for a model with `classes` real classes, in the bins of ECE."""
+    """Count the right and the wrong answers in each bin of a score.
+
+    Args:
+        score: Values in [0, 1], of shape (n,).
+        correct: Whether each prediction is right, of shape (n,).
+        classes: The number of real classes, for the entropy.
+        bins: The number of equal bins, which are closed on the right.
+
+    Returns:
+        The `Profile`.
+
+    Raises:
+        ValueError: If the shapes differ, or a score is out of range.
+
+    Example:
+        >>> accuracy_profile([0.2, 0.4, 0.7, 0.9], [0, 1, 1, 1], classes=3, bins=2).accuracy.tolist()
+        [0.5, 1.0]
+    """
     if classes < 1:
         raise ValueError(f"classes is {classes}; it must be the number of real classes")
     binned = Calibration.from_scores(score, correct, bins=bins)
@@ -86,7 +115,19 @@ def zoom(
     classes: int,
     bins: int = 10,
 ) -> Profile:
-    """The profile of the gap among the inputs whose confidence is in (low, high] = `within`."""
+    """Return the accuracy profile of the gap among the inputs in one range of confidence.
+
+    Args:
+        confidence: The largest probability of each input, of shape (n,).
+        gap: The largest probability minus the second largest, of shape (n,).
+        correct: Whether each prediction is right, of shape (n,).
+        within: The range (low, high] of the confidence.
+        classes: The number of real classes, for the entropy.
+        bins: The number of equal bins of the gap.
+
+    Raises:
+        ValueError: If the shapes differ, or no input is in the range.
+    """
     confidence, gap, correct = (as_tensor(array, "scores").cpu() for array in (confidence, gap, correct))
     if not confidence.shape == gap.shape == correct.shape:
         raise ValueError(
@@ -109,11 +150,25 @@ def compare_scores(
     zoom_at: float | None = None,
     ignore_index: int | None = None,
 ) -> dict[str, Ranking]:
-    """Every score of a model by name, the view scores too if there is a `vote`.
+    """Judge every score of a model by its accuracy profile and its risk-coverage curve.
 
-    A score that is merely smaller gets a higher profile, so each comes with its risk-coverage curve. The zoom
-    is into the bin that holds the confidence `zoom_at`, by default the bin with the most errors. The top
-    bin comes last, because there the gap differs little from the confidence.
+    A score that is merely smaller gets a higher profile, so compare the curves too.
+
+    Args:
+        scores: What `sf.scores` or `score_views` returned.
+        labels: Class numbers, in the shape of the scores.
+        classes: The number of real classes.
+        vote: A vote over views, to include the view scores.
+        bins: The number of bins of each profile.
+        zoom_at: A confidence, whose bin is zoomed into. By default it is the bin with the most errors,
+            leaving out the top bin, where the gap differs little from the confidence.
+        ignore_index: A label that marks rows which do not count.
+
+    Returns:
+        A `Ranking` for each score, by name.
+
+    Raises:
+        ValueError: If the labels do not fit the scores, or `zoom_at` is not in (0, 1].
     """
     if zoom_at is not None and not 0 < zoom_at <= 1:
         raise ValueError(f"the zoom is at {zoom_at}; it must be a confidence in (0, 1]")

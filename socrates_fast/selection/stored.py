@@ -1,30 +1,82 @@
-"""selector.json: a selector's constructor arguments, as strict JSON."""
+"""A selector's file: its constructor's arguments, as strict JSON."""
 
 import math
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from socrates_fast.selection.fits import Fit
 from socrates_fast.storage import Content, Format
 
-_ADDED_IN_2 = {"class_dim": 1, "ignore_index": None, "weights": None, "per_class": None}
-FORMAT = Format("socrates-fast selector", (lambda old: old | _ADDED_IN_2,))
-SETTINGS = (
-    "idk",
-    "score",
-    "kind",
-    "temperature",
-    "columns",
-    "views",
-    "flip",
-    "classes",
-    "class_dim",
-    "ignore_index",
-    "weights",
+
+class Layout(NamedTuple):
+    """The file of one kind of selector: its format, the attributes it holds, and the type of its fits."""
+
+    format: Format
+    settings: tuple[str, ...]
+    fit_type: type
+
+    def content(self, selector: Any) -> Content:
+        """Return what the file holds."""
+        by_class = map(_threshold_entry, selector.class_keys or (), selector.class_fits or ())
+        return {
+            **self.format.stamp,
+            **{name: getattr(selector, name) for name in self.settings},
+            **_threshold_entry(selector.threshold_key, selector.fitted),
+            "per_class": list(by_class) or None,
+        }
+
+    def build(self, selector_type: type, content: Any, path: str | Path) -> Any:
+        """Return the selector that `content`, as read from `path`, describes."""
+        content = self.format.upgrade(content, path)
+        try:
+            return selector_type(**self._arguments(content))
+        except KeyError as error:
+            raise ValueError(f"{path} is a damaged selector: it has no {error}") from error
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ValueError(f"{path} is a damaged selector: {error}") from error
+
+    def _arguments(self, content: Content) -> dict[str, Any]:
+        """The constructor's arguments. This checks only what the constructor would convert in silence."""
+        if not all(isinstance(content[name], bool) for name in {"idk", "flip"} & {*self.settings}):
+            raise ValueError("idk and flip must be true or false")
+        names = [] if content["classes"] is None else content["classes"]
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            raise ValueError("classes must be a list of names, or null")
+        arguments = {name: content[name] for name in self.settings}
+        arguments |= {"threshold_key": _key(content), "fitted": self._fit(content)}
+        if (entries := content["per_class"]) is not None:
+            keys = [None if each["threshold_key"] is None else _key(each) for each in entries]
+            arguments |= {"class_keys": keys, "class_fits": [*map(self._fit, entries)]}
+        return arguments
+
+    def _fit(self, entry: Content) -> Any:
+        if entry["fitted"] is None:
+            return None
+        fields = {**entry["fitted"]}
+        if fields.get("coverage_interval") is not None:
+            low, high = fields["coverage_interval"]
+            fields["coverage_interval"] = float(low), float(high)
+        return self.fit_type(**fields)
+
+
+_SHARED = ("idk", "kind", "temperature", "columns", "classes", "class_dim", "ignore_index", "weights")
+_UPGRADES = (
+    lambda old: old | {"class_dim": 1, "ignore_index": None, "weights": None, "per_class": None},
+    # From version 3 on, the classes may also differ in their `target_risk`.
+    lambda old: old | {"max_positions": None},
+)
+SELECTOR = Layout(
+    Format("socrates-fast selector", _UPGRADES), (*_SHARED, "score", "views", "flip", "max_positions"), Fit
 )
 
 
-def threshold_entry(key: float | None, fitted: Fit | None) -> Content:
+def as_score(key: float) -> float:
+    """Return the score in [0, 1] whose log-odds are `key`."""
+    return 1 / (1 + math.exp(-key)) if key > -700 else 0.0
+
+
+def _threshold_entry(key: float | None, fitted: Any) -> Content:
     """One threshold, of all rows or of a class. JSON has no infinity, so such a key is "inf" or "-inf"."""
     return {
         "threshold": None if key is None else as_score(key),
@@ -33,37 +85,8 @@ def threshold_entry(key: float | None, fitted: Fit | None) -> Content:
     }
 
 
-def as_score(key: float) -> float:
-    return 1 / (1 + math.exp(-key)) if key > -700 else 0.0
-
-
-def arguments_from(content: Content) -> dict[str, Any]:
-    """The constructor's arguments. It checks what this does not."""
-    if not (isinstance(content["idk"], bool) and isinstance(content["flip"], bool)):
-        raise ValueError("idk and flip must be true or false")
-    names = [] if content["classes"] is None else content["classes"]
-    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
-        raise ValueError("classes must be a list of names, or null")
-    arguments = {name: content[name] for name in SETTINGS}
-    arguments |= {"threshold_key": _key(content), "fitted": _fit(content)}
-    if (entries := content["per_class"]) is not None:
-        arguments["class_keys"] = [None if each["threshold_key"] is None else _key(each) for each in entries]
-        arguments["class_fits"] = [_fit(each) for each in entries]
-    return arguments
-
-
 def _key(entry: Content) -> float:
     key = float(entry["threshold_key"])
     if not math.isnan(key) and not math.isclose(entry["threshold"], as_score(key), abs_tol=1e-9):
         raise ValueError("threshold is not the sigmoid of threshold_key; change both or neither")
     return key
-
-
-def _fit(entry: Content) -> Fit | None:
-    if entry["fitted"] is None:
-        return None
-    fit = Fit(**entry["fitted"])
-    if fit.coverage_interval is None:
-        return fit
-    low, high = fit.coverage_interval
-    return replace(fit, coverage_interval=(float(low), float(high)))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from socrates_fast.metrics import Array, Kind
-from socrates_fast.metrics.inputs import to_logits
+from socrates_fast.metrics.inputs import check_options, to_logits
 from socrates_fast.metrics.scan import tally_device
 from socrates_fast.selection.heldout import HeldOut
 
@@ -28,20 +28,37 @@ def fit_temperature(
     class_dim: int = 1,
     ignore_index: int | None = None,
 ) -> float:
-    """The temperature T in [1e-4, 1e4] that minimises the NLL of softmax(logits / T) over the real classes.
+    """Return the temperature T that minimises the NLL of softmax(logits / T) over the real classes.
 
-    NLL is convex in 1 / T, so this finds the one root of its slope, and NLL is never worse than at T = 1.
-    Where there is no optimum it warns, and returns 1 if every row is right, or else the nearer limit.
-    Tokens and pixels are read a piece at a time, so that the logits are never copied whole.
+    The logits are read a piece at a time, and never copied whole. Rows that give their label a probability
+    of 0 are left out, with a warning.
 
-    >>> logits = torch.tensor([[4.0, 0.0]]).repeat(4, 1)
-    >>> round(fit_temperature(logits, torch.tensor([0, 0, 0, 1]), idk=False), 4)
-    3.641
+    Args:
+        logits: Held-out outputs of shape (n, columns), or with more dimensions for tokens or pixels.
+        labels: Class numbers, in the shape of `logits` without the classes.
+        idk: Whether the last column is an "I don't know" output.
+        kind: Whether the outputs are "logits" or "probs".
+        class_dim: The dimension of the classes.
+        ignore_index: A label that marks rows which do not count.
+
+    Returns:
+        T, from 1e-4 to 1e4. NLL is never worse there than at 1. Where there is no optimum it warns, and
+        returns 1 if every row is right, or else the limit at which NLL still falls.
+
+    Raises:
+        ValueError: If there are no rows, a row has a NaN, or a shape or label is wrong.
+
+    Example:
+        >>> logits = torch.tensor([[4.0, 0.0]]).repeat(4, 1)
+        >>> round(fit_temperature(logits, torch.tensor([0, 0, 0, 1]), idk=False), 4)
+        3.641
     """
     from scipy.optimize import brentq
 
+    check_options(idk, kind)
     held_out = HeldOut(logits, labels, idk, kind, class_dim, ignore_index)
-    rows = impossible = 0
+    rows = 0
+    impossible = 0
     total_deficit = 0.0
     for _, deficit in _shifted_rows(held_out, checked=True):
         rows += len(deficit)
@@ -58,6 +75,7 @@ def fit_temperature(
         _warn("every row is right, so NLL has no optimum and the temperature stays 1; fit on more rows")
         return 1.0
 
+    # NLL is convex in 1 / T, so its slope has one root.
     @cache
     def slope(log_temperature: float) -> float:
         """The derivative of the summed NLL by 1 / T. It falls as T rises."""

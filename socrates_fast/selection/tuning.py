@@ -1,4 +1,4 @@
-"""Choosing a score and a temperature on a fixed quarter of the samples, which then certify nothing."""
+"""Choosing a score and a temperature on a fixed quarter of the samples, which is then left out of the fit."""
 
 from typing import Any, NamedTuple
 
@@ -12,18 +12,25 @@ from socrates_fast.selection.heldout import HeldOut, Piece
 from socrates_fast.selection.temperature import fit_temperature
 
 AUTO = "auto"
-# Tokens and pixels are thinned at random to about this many rows, and logits.
+# Tokens and pixels are thinned at random to about this many rows, or fewer if they have this many logits.
 _MOST_ROWS = 1 << 20
 _MOST_ELEMENTS = 1 << 26
-_CLEARLY = 2  # standard errors
+_STANDARD_ERRORS = 2
 
 
 class Tuning(NamedTuple):
-    """`untouched` marks the samples that took no part in the choice. It is None where none did."""
+    """The choices. `untouched` marks the samples that took no part in them, and is None if all are free."""
 
     score: Any
     temperature: float
     untouched: np.ndarray | None
+
+
+def temperature_to_tune(temperature: float, fit: bool) -> float | None:
+    """Return the `temperature` argument of `tune`, given those of a selector's `fit`."""
+    if fit and temperature != 1:
+        raise ValueError("give a temperature or fit_temperature, not both")
+    return None if fit else temperature
 
 
 def tune(held_out: HeldOut, score: str, temperature: float | None, backend: Backend = "auto") -> Tuning:
@@ -44,7 +51,7 @@ def tune(held_out: HeldOut, score: str, temperature: float | None, backend: Back
             and (held_out.idk or not SCORES[name].needs_idk)
         ]
         scanned = held_out.scores(rows, names, temperature, backend)
-        keys = {name: getattr(scanned, f"{name}_key").cpu().numpy() for name in names}
+        keys = {name: scanned.key(name).cpu().numpy() for name in names}
         score = best_score(
             keys, scanned.prediction.cpu().numpy() == rows.labels, rows.numbers // held_out.positions
         )
@@ -52,13 +59,13 @@ def tune(held_out: HeldOut, score: str, temperature: float | None, backend: Back
 
 
 def best_score(keys: dict[str, np.ndarray], correct: np.ndarray, sample: np.ndarray) -> str:
-    """The score with the lowest AURC, of confidence and those that beat it by two standard errors."""
+    """Return the score with the lowest AURC, of confidence and those that beat it by two standard errors."""
     areas = {name: _aurc_and_influence(key, correct) for name, key in keys.items()}
     baseline, baseline_influence = areas["confidence"]
     better = {"confidence": baseline}
     for name, (aurc, influence) in areas.items():
         standard_error = np.linalg.norm(np.bincount(sample, influence - baseline_influence))
-        if aurc < baseline - _CLEARLY * standard_error:
+        if aurc < baseline - _STANDARD_ERRORS * standard_error:
             better[name] = aurc
     return min(better, key=better.__getitem__)
 
@@ -70,14 +77,13 @@ def _aurc_and_influence(key: np.ndarray, correct: np.ndarray) -> tuple[float, np
     weight = np.diff(curve.accepted, prepend=0) / curve.accepted
     reach, risk_reached = (terms[::-1].cumsum()[::-1] for terms in (weight, weight * curve.risk))
     point = np.searchsorted(-curve.key, -key)
-    return curve.aurc, (curve.risk[point] - curve.aurc + ~correct * reach[point] - risk_reached[point]) / len(
-        key
-    )
+    influence = curve.risk[point] - curve.aurc + ~correct * reach[point] - risk_reached[point]
+    return curve.aurc, influence / len(key)
 
 
 def _gather(held_out: HeldOut, samples: np.ndarray) -> Piece:
     """The rows of the marked samples as one piece, each of them checked."""
-    wanted = min(_MOST_ROWS, _MOST_ELEMENTS / max(held_out.columns, 1))
+    wanted = min(_MOST_ROWS, _MOST_ELEMENTS / held_out.columns)
     share = 1.0
     if held_out.positional:
         share = wanted / max(sum(len(piece.numbers) for piece in held_out.pieces(samples)), 1)

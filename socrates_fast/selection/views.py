@@ -18,14 +18,25 @@ Transform = Callable[[Tensor], Tensor]
 
 
 class Views:
-    """`count` versions of a batch: the original first, then augmented copies.
+    """Makes repeatable versions of a batch: the original first, then augmented copies.
 
-    By default a copy is a horizontal flip (every other one, unless `flip` is off), a rotation and a shear of
-    up to 2° each, and a shift of up to 4 pixels, or an eighth of a side under 32 pixels. Each view applies
-    one fixed map to every image, so an input's views depend neither on its batch nor on the device.
+    A default copy is rotated and sheared by up to 2° each, and shifted by up to 4 pixels or an eighth of a
+    side, whichever is less. The border is filled with 0. Each view applies one fixed map to every image, so
+    an input's views depend neither on its batch nor on the device.
 
-    `transform` replaces these. It maps a batch of any shape to a new batch, and is called once for each view
-    with torch's generator seeded for that view.
+    Args:
+        count: The number of views, the original included, up to 1,000.
+        seed: Chooses the copies.
+        flip: Whether every other default copy is mirrored. Turn it off for digits and text.
+        transform: A function from a batch of any shape to a new batch, in place of the default copies. It is
+            called once for each view, with torch's generator seeded for that view.
+
+    Raises:
+        ValueError: If `count` is out of range.
+
+    Example:
+        >>> [view.shape for view in Views(2)(torch.rand(5, 3, 8, 8))]
+        [torch.Size([5, 3, 8, 8]), torch.Size([5, 3, 8, 8])]
     """
 
     def __init__(
@@ -41,7 +52,11 @@ class Views:
         self._draws = [[2 * generator.random() - 1 for _ in range(4)] for _ in range(count - 1)]
 
     def __call__(self, inputs: Tensor) -> Iterator[Tensor]:
-        """Yield the views one at a time."""
+        """Yield the views of a batch one at a time.
+
+        Args:
+            inputs: Float images of shape (n, channels, height, width), or any batch that `transform` takes.
+        """
         yield inputs
         for view in range(1, self.count):
             if self.transform is None:
@@ -74,7 +89,16 @@ class Views:
 
 
 def view_logits(model: Transform, inputs: Tensor, views: Views) -> Tensor:
-    """The (views, n, columns) logits of one batch, which a selector with a view score takes."""
+    """Run a model on every view of one batch, for a selector with a view score.
+
+    Args:
+        model: A function from a batch to outputs of shape (n, columns).
+        inputs: The batch.
+        views: The views, as `Selector.make_views` gives them.
+
+    Returns:
+        The outputs, of shape (views, n, columns).
+    """
     return torch.stack([model(view) for view in views(inputs)])
 
 
@@ -90,10 +114,23 @@ def score_views(
     temperature: float = 1.0,
     backend: Backend = "auto",
 ) -> tuple[Scores, Vote]:
-    """Run `model` over the views of `inputs`, and return the scores of the originals and the vote.
+    """Run a model on the views of many inputs, holding the logits of one view of one batch at a time.
 
-    `inputs` is a tensor, taken `batch_size` rows at a time, or an iterable of batches. A module runs in
-    evaluation mode, on its own device. Only one view of one batch has its logits in memory at a time.
+    Args:
+        model: A function from a batch to its outputs. A module runs in evaluation mode, on its own device.
+        inputs: A tensor of inputs, or an iterable of batches without labels.
+        idk: Whether the last column is an "I don't know" output.
+        views: The views, or a number of default ones.
+        batch_size: How many rows of a tensor to run at a time.
+        kind: Whether the outputs are "logits" or "probs".
+        temperature: What the logits are divided by.
+        backend: The kernels that score the rows.
+
+    Returns:
+        The `Scores` of the original inputs, and the `Vote` over their views.
+
+    Raises:
+        ValueError: If there are no inputs, or a batch is not a tensor.
     """
     views = views if isinstance(views, Views) else Views(views)
     device = next((p.device for p in model.parameters()), None) if isinstance(model, nn.Module) else None

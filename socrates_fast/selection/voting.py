@@ -15,7 +15,17 @@ MAX_VIEWS = 1000
 
 
 class Vote(NamedTuple):
-    """One entry for each input. A key is the log-odds of its score, and ranks where the score rounds to 1."""
+    """The result of a vote over views. Each field has an entry for each input.
+
+    A key is the log-odds of its score, and still ranks inputs where the score rounds to 1.
+
+    Attributes:
+        label: The label that most views give. Between tied labels, the one that the earliest view gives.
+        votes: How many views give it.
+        min_confidence_key: The key of `min_confidence`.
+        min_gap_key: The key of `min_gap`.
+        gap_at_min_confidence_key: The key of `gap_at_min_confidence`.
+    """
 
     label: Tensor
     votes: Tensor
@@ -25,18 +35,28 @@ class Vote(NamedTuple):
 
     @property
     def min_confidence(self) -> Tensor:
+        """The least confidence among the views that give the label."""
         return self.min_confidence_key.sigmoid()
 
     @property
     def min_gap(self) -> Tensor:
+        """The least gap between the two largest probabilities among the views that give the label."""
         return self.min_gap_key.sigmoid()
 
     @property
     def gap_at_min_confidence(self) -> Tensor:
+        """The gap of the least confident view that gives the label."""
         return self.gap_at_min_confidence_key.sigmoid()
 
     def key(self, score: str) -> Tensor:
-        """The ranking key of a view score, by name."""
+        """Return the ranking keys of a view score.
+
+        Args:
+            score: "min_confidence", "min_gap" or "gap_at_min_confidence".
+
+        Raises:
+            ValueError: For any other name.
+        """
         if score not in VIEW_SCORES:
             raise ValueError(f"score is {score!r}; a vote has {', '.join(VIEW_SCORES)}")
         return getattr(self, f"{score}_key")
@@ -63,12 +83,13 @@ def majority(prediction: Tensor, confidence_key: Tensor, gap_key: Tensor) -> Vot
 
 
 def majority_of(views: Sequence[Scores]) -> Vote:
-    """`majority`, given each view's scores."""
+    """Return the vote of these views' scores."""
     fields = [(view.prediction, view.confidence_key, view.gap_key) for view in views]
     return majority(*map(torch.stack, zip(*fields, strict=True)))
 
 
 def as_views(view_logits: Array) -> Tensor:
+    """Return logits as a tensor of shape (views, n, columns), or refuse them."""
     view_logits = as_tensor(view_logits, "view logits")
     if view_logits.ndim != 3 or not 1 <= len(view_logits) <= MAX_VIEWS:
         raise ValueError(
@@ -86,9 +107,25 @@ def vote(
     temperature: float = 1.0,
     backend: Backend = "auto",
 ) -> Vote:
-    """Vote over logits of shape (views, n, columns), reading each row once.
+    """Find each input's majority label over its views, and the scores of that majority.
 
-    The majority label wins, and between tied labels the one that the earliest view gives.
+    Args:
+        view_logits: Outputs of shape (views, n, columns), with up to 1,000 views.
+        idk: Whether the last column is an "I don't know" output.
+        kind: Whether the outputs are "logits" or "probs".
+        temperature: What the logits are divided by.
+        backend: The kernels that score the rows.
+
+    Returns:
+        A `Vote`, with fields of shape (n,).
+
+    Raises:
+        ValueError: If the shape is wrong, or a row has a NaN.
+
+    Example:
+        >>> voted = vote(torch.tensor([[[2.0, 0.0]], [[1.0, 2.0]], [[0.0, 3.0]]]), idk=False)
+        >>> voted.label, voted.votes, voted.min_confidence
+        (tensor([1]), tensor([2]), tensor([0.7311]))
     """
     scanned = []
     for number, logits in enumerate(as_views(view_logits)):

@@ -6,7 +6,14 @@ import torch
 from scipy import stats
 
 import socrates_fast as sf
-from bench.certify import DELTA, MODELS, at_flat_risk, simulate_alarms, simulate_violations
+from experiments.certify import (
+    CLASS_MODELS,
+    DELTA,
+    MODELS,
+    at_flat_risk,
+    simulate_alarms,
+    simulate_violations,
+)
 from socrates_fast.selection.fits import Target
 
 
@@ -90,3 +97,51 @@ def test_unchanged_data_rarely_alarms():
     trials = 100
     alarms = simulate_alarms(MODELS["overconfident, 2 classes"], 3000, Target(0.1, None, DELTA), trials)
     assert trials * np.max(alarms) <= stats.binom.isf(0.01, trials, 0.01)
+
+
+def test_thresholds_by_class_do_not_make_unchanged_data_look_shifted():
+    model = CLASS_MODELS["50 classes"]
+    trials = 30
+    shifted = simulate_alarms(model, 5000, Target(0.08, None, DELTA), trials)[1]
+    assert trials * shifted <= stats.binom.isf(0.01, trials, 0.01)
+    fitting = joined(rows(500, 0), rows(500, 0, predicted=1), rows(0, 400, 400))
+    selector = sf.Selector.fit(*fitting, idk=False, risk=0.05, per_class=True)
+    assert [selector.audit(rows(1000, 0, refused)[0]).shifted for refused in (400, 700)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("accepted", "errors", "status", "words"),
+    [
+        (1000, 38, "holds", "holds: the risk is within 5%"),
+        (1000, 39, "inconclusive", "too few rows to show that the risk is within 5%"),
+        (5, 1, "inconclusive", "the observed risk is above the target of 5%"),
+        (5, 2, "inconclusive", "the observed risk is above the target of 5%"),
+        (0, 0, "inconclusive", "no row is accepted"),
+        (5, 3, "violated", "violated: the risk is above 5%"),
+    ],
+)
+def test_a_certificate_holds_only_where_a_test_at_five_percent_shows_it(
+    selector, accepted, errors, status, words
+):
+    logits, labels = rows(accepted, errors, 10)
+    audit = selector.audit(logits, labels)
+    assert (audit.status, audit.to_dict()["status"]) == (status, status)
+    assert (status == "holds") == (stats.binom.cdf(errors, accepted, 0.05) <= 0.05)
+    assert words in audit.verdict
+    assert selector.audit(logits).status is None
+
+
+def test_each_class_is_audited_against_its_own_target():
+    fitting = joined(rows(500, 0), rows(500, 0, predicted=1))
+    selector = sf.Selector.fit(*fitting, idk=False, risk={"b": 0.01, "a": 0.2}, classes=["a", "b"])
+    for errors, statuses in [
+        (0, ["holds"] * 2),
+        (12, ["holds", "inconclusive"]),
+        (50, ["holds", "violated"]),
+    ]:
+        logits, labels = joined(rows(1000, 100), rows(1000, errors, predicted=1))
+        audit = selector.audit(logits, labels)
+        assert ([each.status for each in audit.classes], audit.status) == (statuses, statuses[1])
+        assert ("predicted class b" in audit.verdict) == bool(errors)
+        assert selector.reordered([1, 0]).audit(logits.flip(1), 1 - labels).verdict == audit.verdict
+    assert selector.audit(*rows(1000, 0)).status == "inconclusive"

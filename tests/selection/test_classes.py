@@ -7,8 +7,8 @@ import torch
 from scipy import stats
 
 import socrates_fast as sf
-from bench.certify import CLASS_MODELS, DELTA, simulate_classes
-from socrates_fast.selection.columns import column_order
+from experiments.certify import CLASS_MODELS, DELTA, simulate_classes
+from socrates_fast.class_names import column_order
 
 NAMES = ["common", "worse", "rare"]
 
@@ -32,7 +32,7 @@ def test_each_class_is_certified_at_its_share_of_delta(tmp_path):
         assert (selector.class_keys[label], selector.class_fits[label]) == (alone.threshold_key, alone.fitted)
 
     selector.save(tmp_path / "s.json")
-    assert json.loads((tmp_path / "s.json").read_text(), parse_constant=pytest.fail)["version"] == 2
+    assert json.loads((tmp_path / "s.json").read_text(), parse_constant=pytest.fail)["version"] == 3
     loaded = sf.Selector.load(tmp_path / "s.json")
     assert loaded.to_dict() == selector.to_dict()
     label, confidence, accept = loaded(logits)
@@ -94,3 +94,72 @@ def test_confidences_given_as_keys_get_a_warning_and_from_scores_takes_them():
 def test_what_is_no_distribution_is_not_accepted():
     probs = torch.tensor([[0.02, 0], [1.1, -0.1], [0.9, 0.9], [0.995, 0]])
     assert sf.Selector(-math.inf, idk=False, kind="probs")(probs).accept.tolist() == [False] * 3 + [True]
+
+
+def test_log_probabilities_given_as_keys_get_a_warning():
+    with pytest.warns(UserWarning, match="no key is positive.*from_scores"):
+        sf.Selector.from_keys(np.log([0.6, 0.9, 1]), [0, 1, 1], coverage=0.5, idk=False)
+
+
+@pytest.mark.filterwarnings("ignore:1 of 3 classes")
+def test_each_class_may_have_a_risk_of_its_own(tmp_path):
+    logits, labels = predictions()
+    risks = [0.02, 0.1, 0.3]
+    selector = sf.Selector.fit(logits, labels, idk=False, risk=risks, classes=NAMES)
+    for label, risk in enumerate(risks):
+        rows = logits.argmax(1) == label
+        alone = sf.Selector.fit(logits[rows], labels[rows], idk=False, risk=risk, delta=0.05 / 3)
+        assert (selector.class_keys[label], selector.class_fits[label]) == (alone.threshold_key, alone.fitted)
+    assert (selector.fitted.target_risk, selector.fitted.delta) == (0.3, 0.05)
+    selector.save(tmp_path / "s.json")
+    for same in (np.array(risks), {"rare": 0.3, "common": 0.02, "worse": 0.1}):
+        other = sf.Selector.fit_batches([(logits, labels)], idk=False, risk=same, classes=NAMES)
+        assert other.to_dict() == sf.Selector.load(tmp_path / "s.json").to_dict()
+    by_number = sf.Selector.fit(logits, labels, idk=False, risk=dict(enumerate(risks)))
+    assert by_number.class_keys == selector.class_keys
+
+
+@pytest.mark.parametrize(
+    ("risk", "message"),
+    [
+        ([0.1, 0.1], "2 targets for 3 classes"),
+        ([0.1, 0.1, 5], "risk is 5; it must be a fraction"),
+        ("0.1", "it must be a fraction"),
+        ({"common": 0.1, "worse": 0.1}, "no target for the class 'rare'"),
+        ({"common": 0.1, "worst": 0.1, "rare": 0.1}, "'worst', which is not one of the classes 'common', "),
+        ({"common": 0.1, "Common": 0.1}, "'common' twice"),
+    ],
+)
+def test_risks_that_do_not_fit_the_classes_are_refused(risk, message):
+    with pytest.raises(ValueError, match=message):
+        sf.Selector.fit(*predictions(), idk=False, risk=risk, classes=NAMES)
+
+
+def test_labels_may_be_names_and_names_may_differ_only_in_punctuation():
+    pandas = pytest.importorskip("pandas")
+    logits, labels = predictions()
+    names = ["C", "C++", "C#"]
+    options = {"idk": False, "kind": "probs", "risk": 0.05, "classes": names}
+    probs = logits.softmax(1)
+    frame = pandas.DataFrame({f"prob_{names[k]}": probs[:, k].numpy() for k in (2, 0, 1)})
+    named = pandas.Series(np.array(names)[labels])
+    selector = sf.Selector.fit(probs, labels, **options)
+    assert sf.Selector.fit(frame, named, **options).to_dict() == selector.to_dict()
+    assert (
+        selector.audit_batches([(frame, named)])
+        == selector.audit(frame, named)
+        == selector.audit(probs, labels)
+    )
+    assert all(map(torch.equal, selector(frame), selector(probs)))
+    with pytest.raises(ValueError, match="label 'Go' in row 0 is not one of the classes"):
+        sf.Selector.fit(frame, ["Go", *named[1:]], **options)
+
+
+def test_probabilities_read_as_logits_get_a_warning():
+    logits, labels = predictions()
+    probs = logits.softmax(1).numpy()
+    with pytest.warns(UserWarning, match="kind='probs'"):
+        selector = sf.Selector.fit(probs, labels, idk=False, coverage=0.5)
+    for use in (selector, selector.audit):
+        with pytest.warns(UserWarning, match="kind='probs'"):
+            use(probs)

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.export.passes import move_to_device_pass
 
 import socrates_fast as sf
 from socrates_fast.score_table import SCORES
@@ -171,7 +172,7 @@ def test_the_stored_sample_opens():
     ("change", "message"),
     [
         ({"format": "other"}, "not a socrates-fast selector"),
-        ({"version": 3}, "upgrade"),
+        ({"version": 4}, "upgrade"),
         ({"threshold_key": "nan"}, "NaN"),
         ({"threshold_key": None}, "damaged"),
         ({"threshold_key": "__import__('os')"}, "damaged"),
@@ -201,3 +202,41 @@ def test_other_bytes_get_an_error_that_names_the_file(content, tmp_path):
     (tmp_path / "s.json").write_bytes(content)
     with pytest.raises(ValueError, match=r"s\.json is"):
         sf.Selector.load(tmp_path / "s.json")
+
+
+def test_a_tensor_subclass_gives_the_plain_tensors_selector():
+    class WithMetadata(torch.Tensor):
+        def new_empty(self, size, dtype=None, device=None, requires_grad=False):
+            return super().new_empty(size, dtype=dtype, device=device, requires_grad=requires_grad)
+
+    plain = predictions()
+    logits, labels = (each.as_subclass(WithMetadata) for each in plain)
+    options = {"idk": True, "risk": 0.2, "per_class": True, "score": "auto", "fit_temperature": True}
+    selector = sf.Selector.fit(*plain, **options)
+    assert sf.Selector.fit(logits, labels, **options).to_dict() == selector.to_dict()
+    assert selector.audit(logits, labels) == selector.audit(*plain)
+    assert all(map(torch.equal, selector(logits), selector(plain[0])))
+
+
+def test_thresholds_by_class_are_copied_once_to_each_device(monkeypatch):
+    copies = []
+    new_tensor = torch.Tensor.new_tensor
+    monkeypatch.setattr(
+        torch.Tensor,
+        "new_tensor",
+        lambda like, data: copies.append(like.device.type) or new_tensor(like, data),
+    )
+    selector = sf.Selector(0.0, idk=False, class_keys=[0, None])
+    for device in ("cpu", "meta") * 2:
+        selector(torch.eye(2, device=device))
+    assert copies == ["cpu", "meta"]
+    selector.class_keys = [None, 0]
+    assert selector(torch.eye(2)).accept.tolist() == [False, True]
+
+
+def test_an_exported_program_moves_to_another_device():
+    logits = hard_rows()
+    pooled = torch.export.export(sf.Selector(0.3, idk=True), (logits,))
+    assert pooled.module().to("meta")(logits.to("meta")).accept.is_meta
+    by_class = torch.export.export(sf.Selector(0.3, idk=True, class_keys=[1, None, 2]), (logits,))
+    assert move_to_device_pass(by_class, "meta").module()(logits.to("meta")).accept.is_meta

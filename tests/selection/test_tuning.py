@@ -4,8 +4,8 @@ import torch
 from scipy import stats
 
 import socrates_fast as sf
-from bench.certify import DELTA, simulate_tuned
-from bench.certify_models import Population
+from experiments.certify import DELTA, simulate_tuned
+from experiments.certify_models import Population
 from socrates_fast.selection import tuning
 
 

@@ -10,17 +10,15 @@ each other.
 import math
 
 import numpy as np
-from scipy import optimize
 
 from socrates_fast.selection.outcomes import Samples
 
-# The best bet is inversely proportional to the spread of x. The first suits samples whose positions all
-# agree, which is the widest spread, and the others a third as much each.
+# The best bet is inversely proportional to the spread of x. The first bet suits the widest spread, that of
+# samples whose positions are all right or all wrong. Each further one suits a third of the spread before it.
 _BET_SCALES = 3.0 ** np.arange(5)
-# One sample that is wrong throughout takes this share of the boldest bet's wealth.
+# The largest bet loses this share of its wealth on a sample that is wrong throughout.
 _LARGEST_STAKE = 0.98
-_EDGE = 1e-12
-_FACTORS = 16
+_FACTORS_PER_LOG = 16
 
 
 def log_wealths(trials: np.ndarray, events: np.ndarray, rate: float, samples: Samples) -> np.ndarray:
@@ -28,26 +26,12 @@ def log_wealths(trials: np.ndarray, events: np.ndarray, rate: float, samples: Sa
     # Tuned for a level of 5%, with 2 ln 20 ≈ 6. They depend on the number of samples, and not on their data.
     stakes = _LARGEST_STAKE * np.tanh(_BET_SCALES * math.sqrt(6 * (1 - rate) / (rate * samples.total)))
     gain = (rate * trials - events) / (samples.positions * (1 - rate))
-    # One logarithm serves a product of several samples' factors, which is too short to overflow.
-    groups = np.zeros((_FACTORS, -(-len(gain) // _FACTORS), *gain.shape[1:]))
+    # Logarithms are slow, so each is taken of a product of several factors, too few to overflow.
+    groups = np.zeros((_FACTORS_PER_LOG, -(-len(gain) // _FACTORS_PER_LOG), *gain.shape[1:]))
     groups.reshape(-1, *gain.shape[1:])[: len(gain)] = gain
     return np.array([np.log((stake * groups + 1).prod(0)).sum(0) for stake in stakes])
 
 
 def evidence(wealths: np.ndarray) -> np.ndarray:
-    """The logarithm of the bets' average wealth. From −ln δ up, it shows a lower rate at level δ."""
+    """The logarithm of the bets' average wealth. The test passes at level δ where it reaches −ln δ."""
     return np.logaddexp.reduce(wealths, axis=0) - math.log(len(wealths))
-
-
-def shows_lower(trials: np.ndarray, events: np.ndarray, rate: float, samples: Samples, level: float) -> bool:
-    """Whether the test at `level` finds the pooled rate below `rate`."""
-    return bool(evidence(log_wealths(trials, events, rate, samples)) >= -math.log(level))
-
-
-def upper_limit(trials: np.ndarray, events: np.ndarray, samples: Samples, level: float) -> float:
-    """The rate from which that test passes: an upper limit that is too low with probability `level`."""
-
-    def surplus(rate: float) -> float:
-        return float(evidence(log_wealths(trials, events, rate, samples))) + math.log(level)
-
-    return 1.0 if surplus(1 - _EDGE) <= 0 else optimize.brentq(surplus, _EDGE, 1 - _EDGE)

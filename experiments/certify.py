@@ -1,4 +1,4 @@
-"""Simulate certificates and audits against known true risks: python -m bench.certify [PART]... [--fits N].
+"""Simulate certificates and audits against known true risks: python -m experiments.certify [PART]...
 
 The parts are rows, positions, classes, tuned and audit, which run by default; `scale`, which fits on 100
 million pixels; and `scores FILE...`, which compares the scores on predictions files.
@@ -18,10 +18,10 @@ import torch
 from scipy import stats
 
 import socrates_fast as sf
-from bench.certify_models import CLASS_MODELS, MODELS, Classes, Images, Model, Population, flat
+from experiments.certify_models import CLASS_MODELS, MODELS, Classes, Images, Model, Population, flat
 from socrates_fast.predictions import load_predictions
 from socrates_fast.score_table import ROW_SCORES, SCORES
-from socrates_fast.selection.certify import class_cuts, search_for
+from socrates_fast.selection.certify.risk import find_cut
 from socrates_fast.selection.fits import Target
 from socrates_fast.selection.heldout import HeldOut
 from socrates_fast.selection.tuning import tune
@@ -77,8 +77,8 @@ def simulate(model: Model, rows: int, risk: float, fits: int, *, as_independent:
     truths = []
     for _ in range(fits):
         outcomes = model.draw(random, rows)
-        search = search_for(replace(outcomes, samples=None) if as_independent else outcomes)
-        if (cut := search.certify(risk, DELTA)) is not None:
+        outcomes = replace(outcomes, samples=None) if as_independent else outcomes
+        if (cut := find_cut(outcomes, Target(risk, None, DELTA))) is not None:
             truths.append(model.at(cut.threshold))
     return Outcome.of(truths, risk, fits)
 
@@ -88,8 +88,10 @@ def simulate_classes(classes: Classes, rows: int, risk: float, fits: int) -> Out
     random = np.random.default_rng(0)
     truths = []
     for _ in range(fits):
-        groups = classes.draw(random, rows).by_class()
-        if cuts := class_cuts(groups, Target(risk, None, DELTA), len(classes.models)):
+        outcomes = classes.draw(random, rows)
+        targets = Target(risk, None, DELTA).for_classes(len(classes.models), None)
+        groups = outcomes.grouped_by(outcomes.prediction)
+        if cuts := {label: cut for label in groups if (cut := find_cut(groups[label], targets[label]))}:
             coverages, risks = np.transpose(
                 [
                     model.at(cuts[label].threshold) if label in cuts else (0, 0)
@@ -234,6 +236,7 @@ def audit_part(trials: int) -> None:
         ("rows", MODELS["overconfident, 10 classes"], 5000, at_risk),
         ("rows, for a coverage", MODELS["overconfident, 10 classes"], 1000, Target(None, 0.8, DELTA)),
         ("rows, by class", CLASS_MODELS["a rare class is worse"], 5000, at_risk),
+        ("rows, by 50 classes", CLASS_MODELS["50 classes"], 5000, Target(0.08, None, DELTA)),
         ("images", replace(MODELS["overconfident pixels"], pixels=16), 300, at_risk),
     ]
     _table("Unchanged data | Samples | Violated | Shifted", (alarms(*case) for case in cases))

@@ -5,16 +5,18 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from bench.certify import DELTA, MODELS, simulate
+from experiments.certify import DELTA, MODELS, simulate
 from socrates_fast.selection import UnreachableTarget
-from socrates_fast.selection.certify import fit_threshold
-from socrates_fast.selection.sequence import passing_rows
+from socrates_fast.selection.certify.binomial import passing_rows
+from socrates_fast.selection.certify.risk import fit_pooled
+from socrates_fast.selection.fits import Target
+from socrates_fast.selection.outcomes import Outcomes
 
 
 def fit(key, correct=None, *, risk=None, coverage=None, delta=0.05):
     key = np.asarray(key, dtype=float)
     correct = np.ones(len(key), bool) if correct is None else np.asarray(correct, dtype=bool)
-    return fit_threshold(key, correct, risk=risk, coverage=coverage, delta=delta)
+    return fit_pooled(Outcomes(key, correct), Target.checked(risk, coverage, delta))
 
 
 def test_an_overconfident_model_keeps_most_of_the_best_coverage():

@@ -166,5 +166,6 @@ MODELS = {
 CLASS_MODELS = {
     "a rare class is worse": Classes((_SEGMENTER, _SEGMENTER, _TEN), (0.45, 0.45, 0.1)),
     "4 classes just over the target": Classes((_JUST_OVER,) * 4, (0.25,) * 4),
+    "50 classes": Classes((MODELS["accurate"],) * 50, (0.02,) * 50),
     "pixels of 2 classes": Classes((MODELS["correlated pixels"], MODELS["overconfident pixels"]), (0.5, 0.5)),
 }

@@ -1,17 +1,4 @@
-"""Which counts of right and wrong answers certify a risk, however many thresholds were tried.
-
-Sweep a threshold down the rows, and the counts (right, wrong) of the accepted ones walk across a lattice.
-A corner (c, e) certifies when the walk has at least c right rows and at most e wrong ones. The corners are
-those that pass an exact binomial test at one level, and that level is the largest at which a coin with
-error probability `risk` reaches any corner with probability at most delta.
-
-That coin is the worst case for every model. Place each wrong row on [0, P(wrong)] and each right row on
-[0, P(right)] by its rank, so that the rows are uniform on the two segments and a threshold accepts their
-prefixes x and y. Its true risk is x / (x + y). If that exceeds `risk`, shorten x until they are equal: this
-only drops wrong rows, so a corner that was reached is still reached. But along the ray x / (x + y) = risk,
-rows arrive as tosses of the coin. So the bound holds for all thresholds at once, with ties, with thresholds
-chosen from the data, and whether or not risk falls as the threshold rises.
-"""
+"""Exact binomial tests on independent rows that stay valid however many thresholds are tried."""
 
 import math
 from dataclasses import dataclass
@@ -27,7 +14,20 @@ _BISECTIONS = 8
 
 @dataclass(frozen=True)
 class Boundary:
-    """Corner j needs at least `right[j]` right rows and at most `wrong[j]` wrong ones."""
+    """The counts of right and wrong rows that certify a risk at any threshold.
+
+    As a threshold falls, the counts (right, wrong) of the accepted rows walk across a lattice. The walk
+    reaches corner j when it has at least `right[j]` right rows and at most `wrong[j]` wrong ones. The corners
+    are those that pass an exact binomial test at `level`, which is the largest level at which a coin with
+    error probability `risk` reaches any corner with probability at most delta.
+
+    That coin is the worst case for every model. Place each wrong row on [0, P(wrong)] and each right row on
+    [0, P(right)] by its rank, so that the rows are uniform on the two segments and a threshold accepts their
+    prefixes x and y. Its true risk is x / (x + y). If that exceeds `risk`, shorten x until they are equal:
+    this only drops wrong rows, so a corner that was reached is still reached. But along the ray
+    x / (x + y) = risk, rows arrive as tosses of the coin. So the bound holds for all thresholds at once, with
+    ties, with thresholds chosen from the data, and whether or not risk falls as the threshold rises.
+    """
 
     level: float
     right: np.ndarray
@@ -42,6 +42,12 @@ class Boundary:
 def upper_bound(errors: int, rows: int, level: float) -> float:
     """The exact (Clopper-Pearson) upper limit of an error rate, too low with probability `level`."""
     return 1.0 if errors == rows else float(special.betainccinv(errors + 1, rows - errors, level))
+
+
+def fewest_rows(rate: float, level: float) -> int:
+    """The rows that it takes to certify `rate` even if none of them is wrong."""
+    # The margin keeps a whole number, such as 2 at a rate of 0.5 and a level of 0.25, from rounding up.
+    return math.ceil(math.log(level) / math.log1p(-rate) - 1e-9)
 
 
 def corners(rows: int, risk: float, level: float) -> Boundary:
@@ -105,3 +111,25 @@ def boundary(rows: int, risk: float, delta: float) -> Boundary:
         else:
             invalid = middle
     return valid
+
+
+def passing_rows(key: np.ndarray, correct: np.ndarray, start: int, risk: float, level: float) -> int:
+    """The most rows k such that the top `start`, `start` + 1, …, k all pass, or 0. `key` is falling.
+
+    This is fixed-sequence testing (Angelopoulos et al., 2021), whose level needs no correction. Ties are
+    broken at random, so that true risk is continuous in the threshold. If it is too high at the start, the
+    first test passes with probability at most `level`. If not, a false certificate must first pass the next
+    threshold whose true risk equals the target, and the errors above that one are binomial at the target.
+    """
+    tie = np.cumsum(np.r_[False, key[1:] != key[:-1]])
+    # Ties are shuffled from one fixed order, so that the order of the rows does not matter.
+    correct = correct[np.argsort(2 * tie + correct, kind="stable")]
+    shuffled = np.argsort(tie + np.random.default_rng(0).random(len(key)) / 2, kind="stable")
+    wrong = np.flatnonzero(~correct[shuffled]) + 1
+
+    # Only a wrong row can end the walk, so past the start only those are tested.
+    rows = np.r_[start, wrong[wrong > start]]
+    failed = rows[special.bdtr(np.searchsorted(wrong, rows, side="right"), rows, risk) > level]
+    passed = int(failed[0]) - 1 if len(failed) else len(key)
+    # The argument starts from the key of the row below the first test, so that row must pass too.
+    return passed if passed > start else 0

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from socrates_fast.selection.boundary import boundary, corners, crossing_probability, upper_bound
+from socrates_fast.selection.certify.binomial import boundary, corners, crossing_probability, upper_bound
 
 
 def toss_by_toss(found, rows, risk):

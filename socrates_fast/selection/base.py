@@ -1,0 +1,367 @@
+"""What every kind of selector shares: its settings, the check of its inputs, its audits and its file."""
+
+import copy
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from socrates_fast import storage
+from socrates_fast.backends import Backend
+from socrates_fast.class_names import column_order, in_class_order, label_numbers
+from socrates_fast.metrics import Array, Kind
+from socrates_fast.metrics.inputs import (
+    are_probabilities,
+    as_tensor,
+    check_count,
+    check_options,
+    warn_of_probabilities,
+)
+from socrates_fast.score_table import VIEW_SCORES, check_score
+from socrates_fast.selection import stored
+from socrates_fast.selection.audit import Audit
+from socrates_fast.selection.heldout import HeldOut
+from socrates_fast.selection.outcomes import Outcomes
+from socrates_fast.selection.scanning import OutcomeCollector, scan_outcomes
+from socrates_fast.selection.voting import as_views
+from socrates_kernels.interface import MAX_COLUMNS, check_temperature
+
+# Each selector's thresholds as tensors. They are kept outside it, so that no cast or pickle reaches them.
+_TABLES: WeakKeyDictionary[nn.Module, dict[tuple, Tensor]] = WeakKeyDictionary()
+
+
+class Decision(NamedTuple):
+    """A selector's decision on each input. Every field has the shape that the labels would have.
+
+    Attributes:
+        label: The predicted class, which is never idk.
+        confidence: That class's probability among the real classes.
+        accept: Whether to answer.
+    """
+
+    label: Tensor
+    confidence: Tensor
+    accept: Tensor
+
+
+class BaseSelector(nn.Module):
+    """The base of the selectors, which decide from a model's outputs whether to answer.
+
+    A selector is made of plain torch ops and has no parameters or buffers. So it runs on any device, survives
+    `.half()`, and goes through `torch.export` and ONNX with a dynamic batch size. Each argument is kept as an
+    attribute.
+
+    Args:
+        threshold_key: The threshold, as the log-odds of a score.
+        idk: Whether the last column is an "I don't know" output.
+        kind: Whether the outputs are "logits" or "probs".
+        temperature: What the logits are divided by.
+        columns: The number of outputs, idk included. If it is given, any other number is refused.
+        classes: The names of the real classes. Labels may then be names, and the columns of a DataFrame are
+            matched by name.
+        fitted: What the threshold reached on the fitting rows.
+        class_dim: For tokens or pixels, the dimension of the classes. The samples are on the first.
+        ignore_index: A label that marks rows which do not count.
+        class_keys: A threshold for each class, of which `threshold_key` is then the lowest. None is never
+            reached.
+        class_fits: What each of those reached.
+        weights: The checksum of the run whose outputs it was fitted on.
+
+    Raises:
+        ValueError: If a setting is out of range, or disagrees with the number of columns.
+    """
+
+    _LAYOUT: ClassVar[stored.Layout]
+    # Defaults for a kind of selector that lacks a setting, and for a pickle from before it existed.
+    score: Any = "confidence"
+    views: int | None = None
+    flip: bool = True
+    max_positions: int | None = None
+    class_dim: int = 1
+    ignore_index: int | None = None
+    class_keys: list[float | None] | None = None
+    class_fits: list[Any] | None = None
+    weights: str | None = None
+
+    def __init__(
+        self,
+        threshold_key: float,
+        *,
+        idk: bool,
+        kind: Kind = "logits",
+        temperature: float = 1.0,
+        columns: int | None = None,
+        classes: Sequence[str] | None = None,
+        fitted: Any = None,
+        class_dim: int = 1,
+        ignore_index: int | None = None,
+        class_keys: Sequence[float | None] | None = None,
+        class_fits: Sequence[Any] | None = None,
+        weights: str | None = None,
+    ) -> None:
+        super().__init__()
+        if columns is None and class_keys is not None:
+            columns = len(class_keys) + idk
+        check_options(idk, kind)
+        check_temperature(temperature)
+        check_count("class_dim", class_dim, -64, 64)
+        if ignore_index is not None:
+            check_count("ignore_index", ignore_index, -(2**63), 2**63 - 1)
+        if any(key is not None and math.isnan(key) for key in (threshold_key, *(class_keys or ()))):
+            raise ValueError("the threshold is NaN")
+        if columns is not None:
+            check_count("columns", columns, 2, MAX_COLUMNS)
+            for name, entries in (("class names", classes), ("thresholds", class_keys), ("fits", class_fits)):
+                if entries is not None and len(entries) != columns - idk:
+                    raise ValueError(f"there are {len(entries)} {name} for {columns - idk} classes")
+        self.threshold_key = float(threshold_key)
+        self.idk = bool(idk)
+        self.kind = kind
+        self.temperature = float(temperature)
+        self.columns = columns and int(columns)
+        self.classes = None if classes is None else [str(name) for name in classes]
+        self.fitted = fitted
+        self.class_dim = int(class_dim)
+        self.ignore_index = None if ignore_index is None else int(ignore_index)
+        self.class_keys = None if class_keys is None else [key and float(key) for key in class_keys]
+        self.class_fits = None if class_keys is None else list(class_fits or [None] * len(class_keys))
+        self.weights = None if weights is None else str(weights)
+
+    @property
+    def threshold(self) -> float:
+        """The threshold as a score in [0, 1]. Of thresholds by class, it is the lowest."""
+        return stored.as_score(self.threshold_key)
+
+    @property
+    def per_class(self) -> bool:
+        """Whether each class has a threshold of its own."""
+        return self.class_keys is not None
+
+    @property
+    def uncertified(self) -> list[int]:
+        """The numbers of the classes that have no threshold, and so are never accepted."""
+        return [label for label, key in enumerate(self.class_keys or ()) if key is None]
+
+    def class_name(self, label: int) -> str | None:
+        """Return the name of a class, or None if the selector has no names.
+
+        Args:
+            label: The class's number.
+        """
+        return None if self.classes is None else self.classes[label]
+
+    def column_order(self, names: Sequence[str]) -> list[int]:
+        """Return the place of each class among named columns, and then that of idk.
+
+        Args:
+            names: The columns' names, bare or as in `prob_cat`. That of idk may be left out.
+
+        Raises:
+            ValueError: If the names do not match the selector's classes.
+        """
+        if self.classes is None:
+            return list(range(self.columns or len(names)))
+        return column_order(names, self.classes, self.idk)
+
+    def with_kind(self, kind: Kind) -> Self:
+        """Return a copy that makes the same decisions from another kind of output.
+
+        Args:
+            kind: "logits" or "probs".
+        """
+        check_options(self.idk, kind)
+        other = copy.deepcopy(self)
+        other.kind = kind
+        return other
+
+    def reordered(self, order: Sequence[int]) -> Self:
+        """Return a copy for outputs that have the classes in another order.
+
+        Args:
+            order: For each column of those outputs but idk, the number of its class in this selector.
+        """
+        other = copy.deepcopy(self)
+        for name in ("classes", "class_keys", "class_fits"):
+            if (entries := getattr(other, name)) is not None:
+                setattr(other, name, [entries[number] for number in order])
+        return other
+
+    def audit(
+        self,
+        logits: Array,
+        labels: Array | None = None,
+        *,
+        mask: Array | None = None,
+        backend: Backend = "auto",
+    ) -> Audit:
+        """Check the certificate on new samples.
+
+        Args:
+            logits: Outputs laid out as those that it was fitted on, such as (n, columns).
+            labels: Class numbers or names. Those equal to the selector's `ignore_index` are left out. Without
+                labels only coverage is checked.
+            mask: Without labels, a boolean for each row that says whether it counts, to leave padding out.
+            backend: The kernels that score the rows.
+
+        Returns:
+            The `Audit`, whose `status` says whether the certificate holds.
+
+        Raises:
+            ValueError: If a shape does not fit, a row has a NaN, or a label is out of range.
+        """
+        if mask is not None and labels is not None:
+            raise ValueError("give labels or a mask, not both: ignored labels mark what does not count")
+        self._check_shape(tuple(np.shape(logits)))
+        held_out, views = self._read(logits, labels)
+        if mask is not None:
+            ignored = (as_tensor(mask, "mask") == 0).to(torch.uint8)
+            held_out = replace(held_out, labels=ignored, ignore_index=1)
+        if views is None:
+            outcomes = self._collector(backend).add(held_out).outcomes()
+        else:
+            outcomes = scan_outcomes(held_out, views, self.score, self.temperature, backend, None)
+        return self._audit(outcomes, held_out.classes, labels is not None)
+
+    def audit_batches(
+        self, batches: Iterable[tuple[Array, Array | None]], *, backend: Backend = "auto"
+    ) -> Audit:
+        """Check the certificate on outputs that come a batch at a time, without keeping them.
+
+        Args:
+            batches: Pairs of logits and labels, as `audit` takes them. All labels may be None.
+            backend: The kernels that score the rows.
+
+        Returns:
+            The `Audit` of all batches together.
+
+        Raises:
+            ValueError: As `audit` does, with the number of the batch.
+        """
+        collector = self._collect(batches, backend)
+        return self._audit(collector.outcomes(), collector.columns - self.idk, collector.labelled)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the content of the JSON file that `save` writes."""
+        return self._LAYOUT.content(self)
+
+    def save(self, path: str | Path) -> None:
+        """Write the selector as JSON, whole or not at all.
+
+        Args:
+            path: The file to write or replace.
+
+        Raises:
+            OSError: If it cannot be written.
+        """
+        storage.write_json(path, self.to_dict())
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Read a selector that `save` wrote. It makes exactly the same decisions.
+
+        Args:
+            path: The JSON file.
+
+        Raises:
+            ValueError: If the file is damaged, is of a later release, or holds something else.
+        """
+        return cls._LAYOUT.build(cls, storage.read_json(path), path)
+
+    def _audit(self, outcomes: Outcomes, classes: int, labelled: bool) -> Audit:
+        from socrates_fast.selection.certify.recheck import Certificate, audit_decisions
+
+        if outcomes.samples is not None:
+            self._warn_if_longer(int(outcomes.sizes.max()))
+        if outcomes.accepted is None:
+            outcomes = outcomes.decided_by(self._thresholds())
+        certificate = Certificate(self.fitted, self.class_fits, self._class_targets(), self.max_positions)
+        return audit_decisions(outcomes, certificate, self.classes or [None] * classes, labelled)
+
+    def _class_targets(self) -> list[float | None] | None:
+        """Each class's certified target, if the thresholds go by class."""
+        if self.class_keys is None or self.fitted is None:
+            return None
+        pairs = zip_longest(self.class_keys, self.class_fits or ())
+        return [None if key is None else (fit or self.fitted).target_risk for key, fit in pairs]
+
+    def _thresholds(self) -> Any:
+        """The one threshold, or a list by class. There NaN stands for None, as not even inf reaches it."""
+        if self.class_keys is None:
+            return self.threshold_key
+        return [math.nan if key is None else max(key, self.threshold_key) for key in self.class_keys]
+
+    def _table(self, like: Tensor) -> Tensor:
+        """The thresholds by class on the device of `like`. They are copied once, as a copy blocks a GPU."""
+        thresholds = self._thresholds()
+        if torch.compiler.is_compiling() or type(like) is not Tensor:
+            return like.new_tensor(thresholds)
+        tables = _TABLES.setdefault(self, {})
+        if (place := (like.device, like.dtype, *thresholds)) not in tables:
+            tables[place] = like.new_tensor(thresholds)
+        return tables[place]
+
+    def _rows(self, logits: Array) -> Tensor:
+        """The outputs to decide on, checked, as a tensor with the classes last."""
+        if not isinstance(logits, Tensor):
+            logits = as_tensor(in_class_order(logits, self.classes, self.idk), self.kind)
+            # A tensor is not read here, which would block a GPU and break tracing.
+            if self.kind == "logits" and logits.ndim == 2 and logits.numel() and are_probabilities(logits):
+                warn_of_probabilities()
+        self._check_shape(tuple(logits.shape))
+        return logits if self.score in VIEW_SCORES or logits.ndim == 2 else logits.movedim(self.class_dim, -1)
+
+    def _read(self, logits: Array, labels: Array | None) -> tuple[HeldOut, Tensor | None]:
+        """The outputs to fit or audit on, and for a view score all their views."""
+        logits = in_class_order(logits, self.classes, self.idk)
+        views = as_views(logits) if self.score in VIEW_SCORES else None
+        numbers = label_numbers(labels, self.classes, ignore_index=self.ignore_index)
+        originals = logits if views is None else views[0]
+        return HeldOut(originals, numbers, self.idk, self.kind, self.class_dim, self.ignore_index), views
+
+    def _collector(self, backend: Backend) -> OutcomeCollector:
+        return OutcomeCollector(self.score, self.temperature, backend)
+
+    def _collect(self, batches: Iterable[tuple[Array, Array | None]], backend: Backend) -> OutcomeCollector:
+        check_score(self.score, self.idk)
+        collector = self._collector(backend)
+        for number, (logits, labels) in enumerate(batches):
+            try:
+                self._check_shape(tuple(np.shape(logits)))
+                collector.add(self._read(logits, labels)[0])
+            except ValueError as error:
+                raise ValueError(f"batch {number}: {error}") from error
+        return collector
+
+    def _warn_if_longer(self, positions: int) -> None:
+        # While a graph is traced the sizes may be symbols, which a comparison would fix.
+        if self.max_positions and not torch.compiler.is_compiling() and positions > self.max_positions:
+            warnings.warn(
+                f"a sample has more than {self.max_positions} positions, and the certificate covers none "
+                "that is longer; fit again with max_positions set to the most that a sample can have",
+                stacklevel=4,
+            )
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        columns = self.columns or "columns"
+        wanted: list[int | str] = ["n", columns]
+        fitted_on_rows = self.class_dim == 1 and self.fitted is not None and self.fitted.samples is None
+        if self.score in VIEW_SCORES:
+            wanted.insert(0, self.views or "views")
+        elif len(shape) > max(2, abs(self.class_dim)) and not fitted_on_rows:
+            wanted = ["n", *["positions"] * (len(shape) - 1)]
+            wanted[self.class_dim] = columns
+        pairs = zip(wanted, shape, strict=False)
+        if len(shape) != len(wanted) or any(isinstance(want, int) and want != size for want, size in pairs):
+            raise ValueError(
+                f"logits have shape {shape}; this {self.score} selector takes ({', '.join(map(str, wanted))})"
+            )
+        if self.columns is None:
+            check_score(self.score, self.idk, views=True, classes=shape[wanted.index(columns)] - self.idk)

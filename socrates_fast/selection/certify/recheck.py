@@ -1,0 +1,119 @@
+"""The tests that check a certificate again on new rows, and so fill in an `Audit`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from socrates_fast.selection.audit import Audit, ClassAudit, Status
+from socrates_fast.selection.certify.rates import ALARM_LEVEL, COVERAGE_LEVEL, Rate, coverage_of, risk_of
+from socrates_fast.selection.fits import Fit
+from socrates_fast.selection.outcomes import Outcomes
+
+_HOLDS_LEVEL = 0.05
+_INTERVAL_TAIL = 0.025
+
+
+class Certificate(NamedTuple):
+    """What an audit needs of a selector. `class_targets` is None unless its thresholds go by class."""
+
+    fitted: Fit | None
+    class_fits: Sequence[Fit | None] | None
+    class_targets: Sequence[float | None] | None
+    max_positions: int | None
+
+
+def audit_decisions(
+    decided: Outcomes, certificate: Certificate, names: Sequence[str | None], labelled: bool
+) -> Audit:
+    """Audit rows on which a selector has decided. `names` has an entry for each class."""
+    fitted = certificate.fitted
+    target = None if fitted is None else fitted.target_risk
+    risk = risk_of(decided)
+    classes = None if decided.prediction is None else _audit_classes(decided, certificate, names, labelled)
+    status: Status | None = None
+    if labelled and target is not None:
+        found = {each.status for each in classes or ()} - {None}
+        if certificate.class_targets is None:
+            found = {_status(risk, target, ALARM_LEVEL, certificate.max_positions)}
+        status = "violated" if "violated" in found else "holds" if found == {"holds"} else "inconclusive"
+    return Audit(
+        **_figures(decided, labelled, status),
+        samples=decided.samples.total if decided.samples else None,
+        interval=risk.interval(_INTERVAL_TAIL) if labelled and risk.trials.any() else None,
+        error_rate=int(np.count_nonzero(~decided.correct)) / len(decided) if labelled else None,
+        target_risk=target,
+        fitted_coverage=None if fitted is None else fitted.coverage,
+        shifted=None if fitted is None else _shifted(coverage_of(decided), fitted, certificate.class_fits),
+        classes=classes,
+    )
+
+
+def _audit_classes(
+    decided: Outcomes, certificate: Certificate, names: Sequence[str | None], labelled: bool
+) -> list[ClassAudit]:
+    groups = decided.grouped_by(decided.prediction)
+    empty = decided.take(np.arange(0))
+    classes = []
+    for label, name in enumerate(names):
+        group = groups.get(label, empty)
+        target = certificate.class_targets[label] if certificate.class_targets else None
+        status = None
+        if labelled and target is not None:
+            status = _status(risk_of(group), target, ALARM_LEVEL / len(names), certificate.max_positions)
+        classes.append(ClassAudit(label, name, target=target, **_figures(group, labelled, status)))
+    return classes
+
+
+def _figures(decided: Outcomes, labelled: bool, status: Status | None) -> dict[str, Any]:
+    """The fields that `Audit` and `ClassAudit` share."""
+    accepted = int(np.count_nonzero(decided.accepted))
+    errors = int(np.count_nonzero(decided.accepted & ~decided.correct))
+    return {
+        "n": len(decided),
+        "accepted": accepted,
+        "errors": errors if labelled else None,
+        "coverage": accepted / len(decided) if len(decided) else None,
+        "risk": errors / accepted if labelled and accepted else None,
+        "violated": None if status is None else status == "violated",
+        "status": status,
+    }
+
+
+def _status(rate: Rate, target: float, alarm_level: float, max_positions: int | None) -> Status:
+    if not rate.trials.any():
+        return "inconclusive"
+    if rate.complement.is_below(1 - target, alarm_level):
+        return "violated"
+    if rate.samples is not None and max_positions and max_positions > rate.samples.positions:
+        # The certificate covers longer samples than these, which the test must allow for.
+        rate = rate._replace(samples=rate.samples._replace(positions=max_positions))
+    return "holds" if rate.is_below(target, _HOLDS_LEVEL) else "inconclusive"
+
+
+def _shifted(coverage: Rate, fitted: Fit, class_fits: Sequence[Fit | None] | None) -> bool:
+    """Whether coverage differs from that of the fitting rows, which is an estimate too."""
+    if coverage.samples is None and fitted.coverage_interval is None:
+        n = coverage.trials.sum()
+        now = coverage.events.sum()
+        luck = 0 if class_fits is None else _lucky_rows(fitted.n, class_fits)
+        then = fitted.accepted + int(np.clip(now / n * fitted.n - fitted.accepted, -luck, luck))
+        return bool(stats.fisher_exact([[now, n - now], [then, fitted.n - then]]).pvalue <= ALARM_LEVEL)
+    low, high = coverage.interval(COVERAGE_LEVEL)
+    on_rows = Rate(np.array([fitted.n]), np.array([fitted.accepted]))
+    fitted_low, fitted_high = fitted.coverage_interval or on_rows.interval(COVERAGE_LEVEL)
+    return low > fitted_high or high < fitted_low
+
+
+def _lucky_rows(rows: int, class_fits: Sequence[Fit | None]) -> float:
+    """How many of the accepted fitting rows may be due to the choice of thresholds by class.
+
+    A class is more often certified when chance gave it more good rows than usual. Its count n varies by √n,
+    and keeping only the lucky draws of a normal variable gains at most 1 / √(2π) of its spread on average.
+    """
+    certified = np.array([fit.n for fit in class_fits if fit is not None])
+    # The other classes' counts are not stored. Equal ones give the largest sum of roots.
+    others = math.sqrt((len(class_fits) - len(certified)) * max(rows - certified.sum(), 0))
+    return (np.sqrt(certified).sum() + others) / math.sqrt(2 * math.pi)

@@ -1,0 +1,229 @@
+"""The searches for the lowest threshold that certifies a risk, and where a threshold may lie."""
+
+import bisect
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from socrates_fast.metrics import rows_for
+from socrates_fast.selection.certify import betting
+from socrates_fast.selection.certify.binomial import boundary, fewest_rows, passing_rows, upper_bound
+from socrates_fast.selection.certify.rates import risk_of
+from socrates_fast.selection.outcomes import Outcomes
+
+# Keys this close, relative to their size, differ only by float32 rounding. No threshold parts them.
+_ROUNDING = 4e-6
+# On rows, the share of delta that stays with the boundary when the fixed sequence runs too.
+_BOUNDARY_SHARE = 0.1
+# On positions, this many thresholds are tried, and at most this many keys are sorted to place them.
+_THRESHOLDS = 256
+_SORTED_KEYS = 1 << 20
+# Most of delta goes to the thresholds where a flawless model would have these multiples of enough evidence.
+_MAIN_STARTS = (2.0, 4.0, 8.0)
+# The rest goes to even steps of coverage, for models whose most confident answers are often wrong.
+_SPREAD_SHARE = 0.2
+_SPREAD_STARTS = 16
+
+
+class Cut(NamedTuple):
+    """A threshold key, which accepts `key >= threshold`, and the level at which its risk is bounded."""
+
+    threshold: float
+    level: float
+
+
+class Shortfall(NamedTuple):
+    """Why a risk was not certified, and how many times as much data it would take, if any amount would do."""
+
+    reason: str
+    times: float | None
+
+
+def falling_keys(key: np.ndarray) -> np.ndarray:
+    """The keys in falling order as float64, or a fixed random choice of them if they are very many."""
+    if len(key) > _SORTED_KEYS:
+        key = key[np.random.default_rng(0).integers(len(key), size=_SORTED_KEYS)]
+    return np.sort(key)[::-1].astype(np.float64)
+
+
+def possible_cuts(key: np.ndarray) -> np.ndarray:
+    """The numbers of rows that a threshold may accept, given falling float64 keys."""
+    # asinh is linear near 0 and logarithmic beyond, so its steps are absolute and then relative.
+    place = np.arcsinh(key).clip(-1e3, 1e3) / _ROUNDING
+    apart = place[:-1] - place[1:] > 1
+    # Among millions of rows nearly all neighbours are that close, so a long run of them is cut now and then.
+    run_start = np.minimum.accumulate(np.where(np.r_[True, apart], place, np.inf))
+    apart |= np.diff((run_start - place) // 25) > 0
+    return np.append(np.flatnonzero(apart) + 1, len(key))
+
+
+def threshold_after(key: np.ndarray, rows: int) -> float:
+    """The threshold that accepts the first `rows` of these falling keys: midway to the next one."""
+    if rows == len(key):
+        return -math.inf
+    above = float(key[rows - 1])
+    below = float(key[rows])
+    if math.isinf(above):
+        return 0.0 if math.isinf(below) else below + max(1.0, abs(below))
+    return above - max(1.0, abs(above)) if math.isinf(below) else (above + below) / 2
+
+
+class RowSearch:
+    """The search among independent rows, by exact binomial tests."""
+
+    def __init__(self, outcomes: Outcomes) -> None:
+        order = np.argsort(-outcomes.key)
+        self.key = outcomes.key[order].astype(np.float64)
+        self.correct = outcomes.correct[order]
+        self.cuts = possible_cuts(self.key)
+        self.errors = np.cumsum(~self.correct)[self.cuts - 1]
+
+    def cover(self, coverage: float) -> float:
+        """The highest threshold that accepts this share of the rows."""
+        rows = self.cuts[np.searchsorted(self.cuts, rows_for(len(self.key), coverage))]
+        return threshold_after(self.key, rows)
+
+    def certify(self, risk: float, delta: float) -> Cut | None:
+        """The lowest certified threshold, if there is one.
+
+        Two tests share delta. The fixed sequence pays nothing for the search, but finds nothing if its first
+        rows fail. The boundary tries every threshold, at a lower level.
+        """
+        n = len(self.key)
+        if n < fewest_rows(risk, delta):
+            return None
+        start, level = self._sequence(risk, delta)
+        rows = 0
+        if level:
+            passed = passing_rows(self.key, self.correct, start, risk, level)
+            rows = self.cuts[(self.cuts > start) & (self.cuts <= passed)].max(initial=0)
+        corners = boundary(n, risk, delta - level)
+        reached = self.cuts[corners.certifies(self.cuts - self.errors, self.errors)].max(initial=0)
+        if reached > rows:
+            return Cut(threshold_after(self.key, reached), corners.level)
+        return Cut(threshold_after(self.key, rows), level) if rows else None
+
+    def shortfall(self, risk: float, delta: float) -> Shortfall:
+        """Why `certify` found nothing."""
+        n = len(self.key)
+        if n < (fewest := fewest_rows(risk, delta)):
+            return Shortfall(f"even with no errors it takes about {fewest} accepted rows", fewest / n)
+        level = boundary(n, risk, delta - self._sequence(risk, delta)[1]).level
+        # Wilson's limit finds the most promising threshold without a beta quantile for every row.
+        z_squared = -2 * math.log(level)
+        spread = np.sqrt(z_squared * (self.errors * (1 - self.errors / self.cuts) + z_squared / 4))
+        best = ((self.errors + z_squared / 2 + spread) / (self.cuts + z_squared)).argmin()
+        rows = int(self.cuts[best])
+        rate = self.errors[best] / rows
+        reason = f"the best threshold accepts {rows} rows with {self.errors[best]} wrong ({rate:.2%})"
+        if rate >= risk:
+            return Shortfall(reason, None)
+        needed = rows + 1
+        while needed < 1e12 and upper_bound(round(rate * needed), needed, level) > risk:
+            needed = math.ceil(needed * 1.05)
+        return Shortfall(reason, needed / rows)
+
+    def _sequence(self, risk: float, delta: float) -> tuple[int, float]:
+        """The row at which the fixed sequence starts, and its level, which is 0 where it does not run."""
+        # With fewer than 15 errors expected at the target, one unlucky row would end the sequence.
+        start = max(len(self.key) / 10, 15 / risk)
+        return math.ceil(start), (1 - _BOUNDARY_SHARE) * delta if start <= len(self.key) / 4 else 0.0
+
+
+class PositionSearch:
+    """The search among tokens or pixels, by betting with the sample as the unit.
+
+    Thresholds are tested from the highest down, in the fallback procedure: each has a share of delta, and one
+    that passes hands its level on to the next. So a run of passes pays nothing for the search, and a failure
+    loses only the level of that run. The thresholds and shares come from the keys, never from the labels.
+    """
+
+    def __init__(self, outcomes: Outcomes) -> None:
+        assert outcomes.samples is not None
+        self.outcomes = outcomes
+        self.samples = outcomes.samples
+        self.key = key = falling_keys(outcomes.key)
+        self.cuts = possible_cuts(self.key)
+        wanted = np.arange(1, _THRESHOLDS + 1) * len(key) / _THRESHOLDS
+        tested = np.unique(self.cuts[np.searchsorted(self.cuts, wanted)])
+        self.coverage = tested / len(key)
+        self.thresholds = np.array([threshold_after(self.key, rows) for rows in tested])
+
+    def cover(self, coverage: float) -> float:
+        """The highest threshold that accepts this share of the rows."""
+
+        def accepted(rows: int) -> int:
+            return int(np.count_nonzero(self.outcomes.key >= np.float64(threshold_after(self.key, rows))))
+
+        place = bisect.bisect_left(self.cuts, rows_for(len(self.outcomes), coverage), key=accepted)
+        return threshold_after(self.key, self.cuts[place])
+
+    def certify(self, risk: float, delta: float) -> Cut | None:
+        """The lowest certified threshold, if there is one."""
+        # The evidence if every row were accepted and right, as a multiple of what it takes.
+        potential = len(self.outcomes) / self.samples.positions * risk / (1 - risk) / -math.log(delta)
+        if potential < 1:
+            return None
+        blocks = self._counts()
+        wealths = sum(
+            betting.log_wealths(accepted, errors, risk, self.samples) for accepted, errors in blocks
+        )
+        steps = zip(
+            self.thresholds, self._shares(potential), betting.evidence(np.asarray(wealths)), strict=True
+        )
+        lowest = None
+        level = 0.0
+        for threshold, share, evidence in steps:
+            level = min(level + share * delta, delta)
+            if level and evidence >= -math.log(level):
+                lowest = Cut(float(threshold), float(level))
+            else:
+                level = 0.0
+        return lowest
+
+    def shortfall(self, risk: float, delta: float) -> Shortfall:
+        """Why `certify` found nothing."""
+        blocks = self._counts()
+        accepted, errors = np.sum([np.sum(block, axis=1) for block in blocks], axis=0)
+        margins = risk * accepted - errors
+        best = margins.argmax() if margins.max() > 0 else (errors / accepted).argmin()
+        reason = (
+            f"the best threshold accepts {accepted[best]} positions with {errors[best]} wrong "
+            f"({errors[best] / accepted[best]:.2%}), and the positions of one sample are not independent"
+        )
+        if margins[best] <= 0:
+            return Shortfall(reason, None)
+        rate = risk_of(self.outcomes.decided_by(self.thresholds[best]))
+        gain = (risk * rate.trials - rate.events) / self.samples.positions
+        bet = min(gain.sum() / (gain @ gain), 1 / (1 - risk))
+        growth = bet * gain.sum() - bet**2 * (gain @ gain) / 2
+        # A run of tests starts with about a quarter of delta, and averaging the bets about halves the wealth.
+        return Shortfall(reason, max(math.log(8 / delta) / growth, 1.2))
+
+    def _counts(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The accepted rows and their errors, in blocks of shape (samples, thresholds)."""
+        rising = torch.from_numpy(-self.thresholds)
+        width = len(rising) + 1
+        for sizes, rows in self.samples.blocks():
+            key = torch.from_numpy(self.outcomes.key[rows]).double()
+            cell = np.repeat(np.arange(len(sizes)) * width, sizes) + torch.bucketize(-key, rising).numpy()
+            accepted, errors = (
+                torch.from_numpy(np.bincount(cells, minlength=width * len(sizes))).view(-1, width).cumsum_(1)
+                for cells in (cell, cell[~self.outcomes.correct[rows]])
+            )
+            yield accepted.numpy()[:, :-1], errors.numpy()[:, :-1]
+
+    def _shares(self, potential: float) -> np.ndarray:
+        """Each threshold's share of delta."""
+        multiples = [each for each in _MAIN_STARTS if each <= potential / 2]
+        multiples = multiples or [min(_MAIN_STARTS[0], potential)]
+        # With many samples a tiny coverage has that potential, but one unlucky sample would end its run.
+        starts = [max(multiple / potential, multiple / 40) for multiple in multiples]
+        spread = np.arange(1, _SPREAD_STARTS + 1) / _SPREAD_STARTS
+        shares = np.zeros(len(self.thresholds))
+        np.add.at(shares, np.searchsorted(self.coverage, starts), (1 - _SPREAD_SHARE) / len(starts))
+        np.add.at(shares, np.searchsorted(self.coverage, spread), _SPREAD_SHARE / _SPREAD_STARTS)
+        return shares

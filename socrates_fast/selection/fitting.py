@@ -1,0 +1,57 @@
+"""From scored rows and a target to the thresholds of a `Selector`."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from socrates_fast.selection.audit import list_classes
+from socrates_fast.selection.base import BaseSelector
+from socrates_fast.selection.fits import Target
+from socrates_fast.selection.outcomes import ROUNDED_ONE, Outcomes
+
+
+def fit_thresholds(
+    unfitted: BaseSelector, outcomes: Outcomes, target: Target, per_class: bool
+) -> dict[str, Any]:
+    """Return the constructor's arguments that fitting finds, given the settings of `unfitted`."""
+    from socrates_fast.selection.certify.risk import fit_classes, fit_pooled
+
+    outcomes = _bounded(outcomes, unfitted.max_positions)
+    found: dict[str, Any] = {"max_positions": outcomes.samples and outcomes.samples.positions}
+    if not per_class and not isinstance(target.risk, list | dict):
+        key, fitted = fit_pooled(outcomes, target)
+        return found | {"threshold_key": key, "fitted": fitted}
+    if outcomes.prediction is None or unfitted.columns is None:
+        raise ValueError("thresholds by class need each row's predicted class")
+    targets = target.for_classes(unfitted.columns - unfitted.idk, unfitted.classes)
+    keys, fits, fitted = fit_classes(outcomes, targets, target.delta)
+    if left_out := [(label, unfitted.class_name(label)) for label, key in enumerate(keys) if key is None]:
+        warnings.warn(
+            f"{len(left_out)} of {len(keys)} classes have too few or too poor rows for a threshold, "
+            f"and are never accepted: {list_classes(left_out)}",
+            stacklevel=4,
+        )
+    lowest = min(key for key in keys if key is not None)
+    return found | {"threshold_key": lowest, "fitted": fitted, "class_keys": keys, "class_fits": fits}
+
+
+def warn_unless_log_odds(outcomes: Outcomes) -> None:
+    """Warn of keys that look like confidences or log-probabilities, on which `accepts` would go wrong."""
+    if outcomes.key.min() >= 0 and outcomes.key.max() <= ROUNDED_ONE:
+        problem = "every key is in [0, 1], but a key is a score's log-odds; for confidences"
+    elif outcomes.key.max() <= 0:
+        problem = "no key is positive, but a key is a score's log-odds; for log-probabilities take exp() and"
+    else:
+        return
+    warnings.warn(f"{problem} use Selector.from_scores", stacklevel=3)
+
+
+def _bounded(outcomes: Outcomes, max_positions: int | None) -> Outcomes:
+    """The outcomes, as samples of up to `max_positions` rows."""
+    if max_positions is None:
+        return outcomes
+    if outcomes.samples is None:
+        raise ValueError("max_positions is for tokens or pixels, and these are independent rows")
+    if (longest := outcomes.sizes.max()) > max_positions:
+        raise ValueError(f"max_positions is {max_positions}, but a sample has {longest} positions that count")
+    return replace(outcomes, samples=outcomes.samples._replace(positions=max_positions))
