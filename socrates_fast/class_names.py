@@ -59,7 +59,7 @@ def class_numbers(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
         spelled = [spell(name) for name in classes]
         uses = Counter(spelled)
         numbers = {name: number for number, name in enumerate(spelled) if uses[name] == 1}
-        for place in np.flatnonzero(found < 0):
+        for place in np.flatnonzero(found < 0).tolist():
             found[place] = numbers.get(spell(names[place]), -1)
     return found
 
@@ -73,7 +73,8 @@ def label_numbers(
         labels: A list, array or pandas Series of any shape.
         classes: The classes, in the model's order.
         ignore_index: A label that is spelled as this number becomes it.
-        unseen: Give the number `len(classes)` to a name that is no class, instead of refusing it.
+        unseen: Give the number `len(classes)` to a name that is no class, instead of refusing it. If
+            that is `ignore_index`, give the next number.
 
     Returns:
         For names, an int64 array of the same shape.
@@ -109,7 +110,7 @@ def label_numbers(
         elif name in MISSING:
             raise ValueError(f"the label in row {_first_row(codes, code, array.shape)} is missing")
         elif unseen and folded(name) not in near:
-            numbers[code] = len(classes)
+            numbers[code] = len(classes) + (ignore_index == len(classes))
         else:
             cause = "could be several of" if folded(name) in near else "is not one of"
             raise ValueError(

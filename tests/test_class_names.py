@@ -57,6 +57,10 @@ def test_labels_that_are_names_become_numbers(wrap):
     assert label_numbers(labels, ["C", "C++", "C#"], ignore_index=-100).tolist() == [2, 0, 1, -100]
 
 
+def test_an_unseen_name_is_never_taken_for_an_ignored_row():
+    assert label_numbers(["cow", "2"], ["cat", "dog"], ignore_index=2, unseen=True).tolist() == [3, 2]
+
+
 def test_labels_that_are_numbers_are_positions():
     labels = np.array([1, 2])
     assert label_numbers(labels, ["1", "2", "3"]) is labels

@@ -21,7 +21,8 @@ _INPUT = "Input"
 Source = Annotated[
     Path,
     typer.Argument(
-        metavar="FILE|RUN", help="Predictions (.npz, .safetensors, .npy, CSV, TSV, Parquet) or a run."
+        metavar="FILE|RUN",
+        help="A run, or predictions: .npz, .npy, .pt, .csv, .xlsx, .parquet, .jsonl, .sql and more.",
     ),
 ]
 Idk = Annotated[
@@ -35,11 +36,15 @@ Idk = Annotated[
 Kind = Annotated[
     KindName | None,
     typer.Option(
-        help="What the class columns hold. A table needs it; .npy is logits.", rich_help_panel=_INPUT
+        help="What the outputs are, unless their names say so. A .npy file is logits by default.",
+        rich_help_panel=_INPUT,
     ),
 ]
 Labels = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Labels as .npy or a table.", rich_help_panel=_INPUT)
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="A second file with the labels, in any format.", rich_help_panel=_INPUT
+    ),
 ]
 Temperature = Annotated[float, typer.Option(help="Divide the logits by this.", rich_help_panel=_INPUT)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -54,8 +59,10 @@ _FLAGS = {
     "idk": Idk,
     "kind": Kind,
     "labels": Labels,
-    "label": _flag(str, "NAME", "The column or array of true labels."),
-    "classes": _flag(str, "NAME,NAME,...", "The columns of the outputs, idk last; or their array."),
+    "label": _flag(str, "NAME", "The column or array of true labels, or one-hot columns as FIRST..LAST."),
+    "classes": _flag(
+        str, "NAME,NAME,...", "The columns of the outputs, idk last, or FIRST..LAST; or their array."
+    ),
     "positive": _flag(str, "CLASS", "The class whose probability, or log-odds, the one column is."),
     "prediction": _flag(str, "NAME", "The column of predicted labels."),
     "confidence": _flag(str, "NAME", "The column of the predicted label's probability."),
@@ -89,6 +96,6 @@ def with_input_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def announce(summary: "Summary") -> dict[str, Any]:
-    """Say on stderr what was read. Gives the same as an entry for the command's JSON."""
+    """Say on stderr what was read, and return the same as an entry for the command's JSON."""
     print(printable(str(summary)), file=sys.stderr)
     return {"reading": summary.to_dict()}

@@ -1,17 +1,23 @@
-"""Predictions files, as arrays or tables. Importing this imports no torch.
+"""Read a model's saved predictions, from arrays or tables. Importing this imports no torch.
 
-A format (formats.py) gives named columns. A reading (roles.py) gives each a role, by the flags and then by
-conventions.py. The values are then taken and checked against it (checks.py, doubts.py).
+A file is read in three steps. `formats` turns its bytes into named columns. `roles` says which columns are
+the labels, the outputs and the ids, by the flags and then by the names. `checks` takes the values, and
+refuses those that do not fit their role.
 """
 
-from socrates_fast.predictions.arrays import save_predictions
-from socrates_fast.predictions.cells import as_objects
-from socrates_fast.predictions.ids import match_ids
+from socrates_fast.predictions.formats.arrays import save_predictions
+from socrates_fast.predictions.formats.cells import as_objects
 from socrates_fast.predictions.limits import MAX_BYTES
-from socrates_fast.predictions.load import load_predictions, read_predictions, stream_predictions
-from socrates_fast.predictions.reading import KnownModel, Reading, Summary, listed
+from socrates_fast.predictions.load import (
+    load_predictions,
+    read_predictions,
+    stream_predictions,
+    stream_unlabelled,
+)
+from socrates_fast.predictions.messages import listed
+from socrates_fast.predictions.reading import KnownModel, Reading, Summary
 from socrates_fast.predictions.records import Confidences, Predictions
-from socrates_fast.predictions.unlabelled import stream_unlabelled
+from socrates_fast.predictions.roles.ids import match_ids
 
 __all__ = [
     "MAX_BYTES",

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache
-from itertools import takewhile
+from os.path import commonprefix
 
 from socrates_fast.predictions.reading import Kind
 
@@ -14,7 +14,7 @@ LABEL = (
     r"targets?|y|class",
     r"obs|observed|reference|labelids|ytest|yval",
 )
-PREDICTION = (r"(pred|predicted|prediction)(label|class|y)?s?|ypred|yhat",)
+PREDICTION = (r"(pred|predicted|prediction)(label|class|y)?s?|ypred|yhat", r"predict")
 CONFIDENCE = (
     r"conf|confidences?(score)?|maxprob(ability)?",
     r"score|prob|probability",
@@ -35,12 +35,12 @@ TOP_CLASSES = (
     r"top(k|\d*)|(top(k|\d*)|pred)?(index|indices|idx|ids|class(es)?|labels?|pred(iction)?s?)(ids?|names?)?",
 )
 TOP_OUTPUTS = (r"(top(k|\d*))?(values|scores|prob(s|abilities)|logits|confidences)",)
-# What pandas and R write of their own accord, which need not name the same row in two files.
+# Row numbers that pandas and R add unasked. They need not mean the same row in two files.
 COUNTER = re.compile(r"unnamed: \d+|__index_level_\d+__|level_\d+|column0|index|\.?row|#", re.I)
 ID = re.compile(r"(.*[ _-])?(ids?|idx|index)|(file|image|img)([ _-]?(name|path))?s?|paths?|uu?id|key", re.I)
 IDK = re.compile(r"(.*[\W_])?idk([\W_].*)?", re.I)
 NO_CLASS = re.compile(r"(.*[\W_])?(idk|abstain|abstention|reject)([\W_].*)?", re.I)
-UNNAMED = re.compile(r"column\d+")
+UNNAMED = re.compile(r"column\d+((,|\.\.)column\d+)*")
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})(\D*)", re.S)
 # Numbers that often stand beside the outputs. Such a name only ever causes a refusal.
 NOT_OUTPUT = (r"(x|f|v|pc|emb|dim)\d+|feat.*|.*loss|nll|entropy|margin|.*weight|temperature|.*time|lr",)
@@ -49,6 +49,7 @@ _OUTPUT_MARK = re.compile(rf"^\W*{_OUTPUT_WORD}[\W_]|[\W_]{_OUTPUT_WORD}\W*$", r
 
 
 def plain(name: str) -> str:
+    """A name in lower case, with only its letters and digits."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
@@ -61,8 +62,8 @@ def _either(patterns: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(patterns))
 
 
-def names_whole_numbers(name: str) -> bool:
-    """Whether a column of this name, if its numbers are whole, is a label, a prediction or an id."""
+def is_label_or_id(name: str) -> bool:
+    """Whether a column of this name holds labels, predictions or ids, provided that its numbers are whole."""
     return bool(
         is_named(name, (*LABEL, *PREDICTION, *CORRECT)) or ID.fullmatch(name) or COUNTER.fullmatch(name)
     )
@@ -104,8 +105,8 @@ def undecorated(headers: Sequence[str]) -> list[str]:
     >>> undecorated(["p(cat)", "p(car)"])
     ['cat', 'car']
     """
-    prefix = _shared_start(headers)
-    suffix = _shared_start([header[len(prefix) :][::-1] for header in headers])[::-1]
+    prefix = commonprefix(headers)  # noqa: RUF071
+    suffix = commonprefix([header[len(prefix) :][::-1] for header in headers])[::-1]  # noqa: RUF071
     if all(header[len(prefix) : len(header) - len(suffix)].isdigit() for header in headers):
         prefix = prefix.rstrip("0123456789")
         suffix = suffix.lstrip("0123456789")
@@ -116,6 +117,11 @@ def undecorated(headers: Sequence[str]) -> list[str]:
     return [header[len(prefix) : len(header) - len(suffix)] for header in headers]
 
 
-def _shared_start(texts: Sequence[str]) -> str:
-    agreed = takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))
-    return "".join(letters[0] for letters in agreed)
+def header_spellings(headers: list[str]) -> list[list[str]]:
+    """The class names that headers may stand for. A last one, such as `idk`, may lack the others' prefix."""
+    return [headers, undecorated(headers), [*undecorated(headers[:-1]), headers[-1]]]
+
+
+def are_decisions(names: Sequence[str]) -> bool:
+    """Whether a table has the columns that `apply` and `predict --csv` write."""
+    return "\0class\0confidence\0decision\0" in "\0".join(["", *names, ""])

@@ -1,4 +1,4 @@
-"""How much is read whole. Each limit is checked from a file's size or metadata, before its data."""
+"""How much is read at once. Each limit is checked from a file's size or metadata, before its data."""
 
 MAX_BYTES = 4 << 30
 MAX_TEXT_BYTES = 1 << 30
@@ -8,7 +8,11 @@ MAX_PARQUET_COLUMNS = 50_000
 # The size of one part of a table, and of one chunk of a .npy file.
 PART_CELLS = 100_000
 CHUNK_BYTES = 32 << 20
-_WAY_OUT = "evaluate goes past it by reading a .npy file in chunks"
+# In fewer rows, numbers may be whole by chance.
+ENOUGH_ROWS = 10
+# How far from 1 a row of probabilities may sum.
+SUM_TOLERANCE = 0.01
+_WAY_OUT = "evaluate goes past it by reading a .npy file in chunks, with --class-dim for tokens or pixels"
 
 
 def check_size(size: int, limit: int = MAX_BYTES) -> None:

@@ -1,12 +1,11 @@
 """A reading: the role that each column of a table, or each array of a file, is given."""
 
-import csv
-import io
-import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
+
+from socrates_fast.predictions.messages import listed
 
 Kind = Literal["logits", "probs"]
 
@@ -16,6 +15,24 @@ class Reading:
     """How to read a predictions file. Each field is the flag of that name, and None leaves it to convention.
 
     What was read carries its whole reading, which can be changed with `dataclasses.replace` and passed in.
+
+    Attributes:
+        labels: A second file with the labels, in any format. They replace the file's own.
+        kind: Whether the outputs are `"logits"` or `"probs"`. It is needed unless their names say so.
+        idk: Whether the last output is idk. By default as the file says, or else no.
+        label: The column of true labels, in the second file if there is one. For one-hot columns, their
+            names with commas between them, or `"FIRST..LAST"`.
+        prediction: The column of predicted labels. Of a list, the first entry counts.
+        confidence: The column with the probability of the predicted label.
+        correct: The column that says whether the prediction was right.
+        classes: The columns of the outputs in order, idk last, with `"FIRST..LAST"` for a range; or their one
+            array or column of lists. Where the file names no class, the names of the classes.
+        id: The column that names each row, by which two files are joined. `""` pairs rows in their order.
+        positive: The class whose probability, or log-odds, the one column of numbers is. It becomes the
+            second of two classes.
+        class_dim: For tokens or pixels, the dimension of the classes. Without it, three dimensions are
+            (views, n, columns).
+        ignore_index: The label of rows to leave out.
     """
 
     labels: str | Path | None = None
@@ -45,13 +62,17 @@ class Reading:
                 raise ValueError("--positive reads one number a row, so it takes no --idk or --class-dim")
 
     def column_names(self) -> frozenset[str]:
-        """The names that the predictions file itself must have."""
+        """Return the names that the predictions file itself must have."""
         label = self.label if self.labels is None else None
         names = (label, self.prediction, self.confidence, self.correct, self.id, *(self.classes or ()))
         return frozenset(end for name in names if name for end in name.split("..", 1))
 
     def updated(self, **fields: Any) -> "Reading":
-        """With those of `fields` that are not None."""
+        """Return a copy with some fields replaced.
+
+        Args:
+            **fields: The new values. None leaves a field as it is.
+        """
         return replace(self, **{name: value for name, value in fields.items() if value is not None})
 
 
@@ -59,8 +80,11 @@ class Reading:
 class KnownModel:
     """What a selector knows of the model that wrote a file.
 
-    Its `kind` of output holds where neither the flags nor the file give one. Where the file has no labels,
-    its `classes` stand in for them in finding the columns.
+    Attributes:
+        classes: The real classes in order. They help to find the header and the columns.
+        kind: The kind of the outputs, where neither the flags nor the file give one.
+        unseen: Which labels to take for classes that the model lacks, instead of refusing them. `"names"`
+            takes any name that is no class, and `"all"` also numbers beyond the classes.
     """
 
     classes: Sequence[str] | None = None
@@ -72,7 +96,13 @@ class KnownModel:
 class Summary:
     """What was taken from a file. `str` gives the line that commands print, and `to_dict` their JSON.
 
-    `joined` says that the labels of a second file were matched by id, and not by position.
+    Attributes:
+        file: The file's path.
+        rows: How many rows, or samples of tokens or pixels, have been read.
+        reading: The role that each column was given.
+        left_out: The columns that were given no role.
+        joined: Whether the labels of a second file were matched by id, and not by position.
+        shape: The shape of the outputs, or None for a file of confidences.
     """
 
     file: str = ""
@@ -83,6 +113,7 @@ class Summary:
     shape: tuple[int, ...] | None = None
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the summary, with the fields of its reading, as plain values for JSON."""
         roles = asdict(self.reading)
         roles["labels"] = None if self.reading.labels is None else str(self.reading.labels)
         roles["classes"] = None if self.reading.classes is None else list(self.reading.classes)
@@ -109,7 +140,7 @@ class Summary:
     def _labels(self) -> str:
         reading = self.reading
         if reading.labels is not None:
-            where = f"{reading.label!r} of {reading.labels}" if reading.label else reading.labels
+            where = f"{listed([reading.label])} of {reading.labels}" if reading.label else reading.labels
             return f"labels in {where}, " + (f"joined by {reading.id!r}" if self.joined else "in row order")
         if reading.correct is not None:
             return f"right or wrong in {reading.correct!r}"
@@ -134,39 +165,3 @@ class Summary:
             )
             layout = f", of shape {self.shape}, {along}"
         return f"{kind} of {classes:,} classes{' and idk' * bool(reading.idk)}{where}{layout}"
-
-
-def listed(names: Sequence[str], most: int = 6) -> str:
-    """Names for a message, short however many or long they are.
-
-    >>> listed("abcde", 3)
-    "'a', 'b' … 'e' (5)"
-    """
-    if len(names) > most:
-        return f"{listed(names[: most - 1], most)} … {listed([names[-1]])} ({len(names):,})"
-    return ", ".join(repr(name if len(name) <= 60 else f"{name[:60]}…") for name in names)
-
-
-def flags(**values: str | Sequence[str]) -> str:
-    """Flags as they would be typed in a shell.
-
-    >>> flags(label="true class", classes=["a", "b"])
-    "--label 'true class' --classes a,b"
-    """
-    typed = []
-    for name, value in values.items():
-        if not isinstance(value, str):
-            line = io.StringIO()
-            csv.writer(line, lineterminator="").writerow(value)
-            value = line.getvalue()
-        typed.append(f"--{name} {shlex.quote(value)}")
-    return " ".join(typed)
-
-
-def either(flag: str, values: Sequence[str]) -> str:
-    """A flag with each of several values.
-
-    >>> either("label", ["obs", "true class"])
-    "--label obs or --label 'true class'"
-    """
-    return " or ".join(flags(**{flag: value}) for value in values)

@@ -12,7 +12,13 @@ NO_LABELS = "the predictions have no labels; give them with --labels FILE, or na
 
 @dataclass(frozen=True, kw_only=True)
 class Rows:
-    """What any file gives beside the outputs: how it was read, and each row's id and kept columns as text."""
+    """What any file gives beside its outputs.
+
+    Attributes:
+        summary: What was taken from the file.
+        ids: Each row's id as text, if a column has them.
+        kept: Other columns as text, by name.
+    """
 
     summary: Summary = field(default_factory=Summary)
     ids: np.ndarray | None = None
@@ -21,10 +27,15 @@ class Rows:
 
     @property
     def reading(self) -> Reading:
+        """The role that each column was given."""
         return self.summary.reading
 
     def at(self, rows: np.ndarray) -> Self:
-        """Some rows, by their numbers or by a mask."""
+        """Return some of the rows.
+
+        Args:
+            rows: Their numbers, or a mask.
+        """
         by_row = {name: getattr(self, name) for name in ("ids", *self._BY_ROW)}
         return replace(
             self,
@@ -35,9 +46,19 @@ class Rows:
 
 @dataclass(frozen=True)
 class Predictions(Rows):
-    """A model's outputs. `classes` names the real classes.
+    """A model's output for every class, as read from a file.
 
-    They have shape (n, columns) or (views, n, columns); or, with a `class_dim`, that of tokens or pixels.
+    Attributes:
+        values: The outputs, of shape (n, columns) or (views, n, columns), or that of tokens or pixels.
+        known_labels: The same as `labels`, or None if there are none.
+        kind: Whether the values are `"logits"` or `"probs"`.
+        idk: Whether the last column is idk.
+        classes: The names of the real classes, if they are known.
+        unseen: The labels that are no class of a `KnownModel`. In `labels` they have the numbers that follow
+            the real classes, in this order, passing over `ignore_index`.
+        summary: What was taken from the file.
+        ids: Each row's id as text, if a column has them.
+        kept: Other columns as text, by name.
     """
 
     values: np.ndarray
@@ -49,17 +70,23 @@ class Predictions(Rows):
     _BY_ROW = ("known_labels",)
 
     def at(self, rows: np.ndarray) -> Self:
+        """Return some of the rows, with all of their views.
+
+        Args:
+            rows: Their numbers, or a mask.
+        """
         return replace(super().at(rows), values=self.values[:, rows] if self.has_views else self.values[rows])
 
     @property
     def labels(self) -> np.ndarray:
-        """The int64 class of each row, or the `ignore_index`."""
+        """The int64 class of each row, or the `ignore_index`. Raises ValueError if there are no labels."""
         if self.known_labels is None:
             raise ValueError(NO_LABELS)
         return self.known_labels
 
     @property
     def has_views(self) -> bool:
+        """Whether `values` has shape (views, n, columns)."""
         return self.values.ndim == 3 and self.reading.class_dim is None
 
     @property
@@ -74,10 +101,12 @@ class Predictions(Rows):
 
     @property
     def ignore_index(self) -> int | None:
+        """The label of rows that do not count."""
         return self.reading.ignore_index
 
     @property
     def rows(self) -> int:
+        """The number of rows, or of samples of tokens or pixels."""
         return len(self.originals)
 
     @property
@@ -90,8 +119,15 @@ class Predictions(Rows):
 class Confidences(Rows):
     """A file that gives each row's predicted class and not every output.
 
-    `confidence` is None where the file gives accuracy alone, and `correct` where it has no labels.
-    `predicted` and `known_labels` are positions in `classes`, where the file has them.
+    Attributes:
+        confidence: The probability of each prediction, or None where the file gives accuracy alone.
+        correct: Whether each prediction is right, or None where there are no labels.
+        predicted: Each prediction's position in `classes`, if the file has predictions.
+        known_labels: Each label's position in `classes`, if the file has labels.
+        classes: The names that occur as predictions or labels.
+        summary: What was taken from the file.
+        ids: Each row's id as text, if a column has them.
+        kept: Other columns as text, by name.
     """
 
     confidence: np.ndarray | None
@@ -103,4 +139,5 @@ class Confidences(Rows):
 
     @property
     def rows(self) -> int:
+        """The number of rows."""
         return next(len(each) for each in (self.confidence, self.correct, self.predicted) if each is not None)

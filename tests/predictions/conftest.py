@@ -76,3 +76,15 @@ def read_back(write):
         return data
 
     return read_back
+
+
+@pytest.fixture
+def figures_of(cli):
+    """Run `evaluate`, and give its rows, accuracy and ECE, and its stderr."""
+
+    def figures_of(*arguments):
+        status, out, err = cli("evaluate", *arguments, "--json")
+        assert status == 0, err
+        return tuple(json.loads(out)[key] for key in ("n", "accuracy", "ece")), err
+
+    return figures_of

@@ -6,7 +6,7 @@ import duckdb
 import numpy as np
 import pytest
 
-from socrates_fast.predictions import arrays, limits, read_predictions, stream_predictions
+from socrates_fast.predictions import limits, read_predictions, stream_predictions
 
 ROW = "0,0.75,0.25,text\n"
 
@@ -86,7 +86,7 @@ def test_running_out_of_memory_is_not_called_damage(write, model, cli, monkeypat
     def fail(*_, **__):
         raise MemoryError
 
-    monkeypatch.setattr(arrays.np.lib.format, "read_array", fail)
+    monkeypatch.setattr(np.lib.format, "read_array", fail)
     path = write({"logits": model.logits, "labels": model.labels}, "a.npz")
     assert cli("evaluate", path) == (2, "", f"error: there is not enough memory to read {path}\n")
 

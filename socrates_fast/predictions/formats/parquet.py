@@ -1,24 +1,29 @@
-"""The formats whose cells have types, and may be lists: Parquet and JSON Lines."""
+"""The formats that DuckDB reads: Parquet, and a .sql file, whose result passes through Parquet."""
 
 import glob
-import json
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from socrates_fast.predictions import cells, limits
-from socrates_fast.predictions.columns import HEAD_ROWS, Columns
-from socrates_fast.predictions.header import Request
+from socrates_fast.predictions import limits
+from socrates_fast.predictions.formats import cells, run_query
+from socrates_fast.predictions.formats.columns import HEAD_ROWS, Columns, Request
 
-_OFFLINE: dict[str, Any] = {
-    "autoinstall_known_extensions": False,
-    "autoload_known_extensions": False,
-    "temp_directory": "",
-}
+
+def read_query(path: Path, request: Request) -> Iterator[Columns]:
+    """Run the file's single SELECT in the file's folder, and read the result as a table."""
+    with tempfile.TemporaryDirectory() as scratch:
+        result = Path(scratch, "result.parquet")
+        command = [sys.executable, "-PXutf8", run_query.__file__, path.parent, result, limits.MAX_ROWS]
+        query = path.read_text(encoding="utf-8-sig")
+        done = subprocess.run([*map(str, command)], input=query, capture_output=True, encoding="utf-8")
+        if done.returncode:
+            raise ValueError(done.stderr.strip() or f"DuckDB ended with status {done.returncode}")
+        yield from read_parquet(result, request)
 
 
 def read_parquet(path: Path, request: Request) -> Iterator[Columns]:
@@ -28,7 +33,7 @@ def read_parquet(path: Path, request: Request) -> Iterator[Columns]:
     # DuckDB would read `run[1].parquet` as a pattern.
     source = [glob.escape(str(path.absolute()))]
     try:
-        with duckdb.connect(config=_OFFLINE) as database:
+        with duckdb.connect(config={**run_query.OFFLINE, "temp_directory": ""}) as database:
             database.execute("SET enable_progress_bar = false")
             # A query would rename `a` beside `A`.
             schema = database.execute("SELECT name, num_children FROM parquet_schema(?)", source).fetchall()
@@ -82,50 +87,3 @@ def _unmasked(column: np.ndarray) -> np.ndarray:
     if column.dtype.kind == "M":
         return column.astype(str)
     return cells.as_objects(column.tolist()) if np.ma.is_masked(column) else np.asarray(column)
-
-
-def read_json_lines(path: Path, request: Request) -> Iterator[Columns]:
-    """The keys of the first rows are the columns. One that holds an object gives a column for each key."""
-    if request.whole:
-        limits.check_size(path.stat().st_size, limits.MAX_TEXT_BYTES)
-    with path.open(encoding="utf-8-sig") as file:
-        records = (_record(line, number) for number, line in enumerate(file, 1) if line.strip())
-        part = list(islice(records, HEAD_ROWS))
-        names = list(dict.fromkeys(name for record in part for name in record))
-        if not names:
-            raise ValueError("it is empty")
-        size = max(
-            HEAD_ROWS,
-            limits.PART_CELLS // sum(len(cells.items(cell)) + 1 for cell in part[0].values() or [0]),
-        )
-        first_row = 0
-        while part:
-            columns = [_compact([record.get(name) for record in part]) for name in names]
-            yield Columns(names, columns.__getitem__, first_row=first_row)
-            first_row += len(part)
-            part = list(islice(records, size))
-
-
-def _compact(column: list[Any]) -> np.ndarray:
-    """Lists of floats become arrays, which are smaller, and which the garbage collector need not visit."""
-    if isinstance(column[0], list):
-        # The type comes first: as an array of text, every entry would be as long as the longest.
-        with suppress(ValueError, TypeError, OverflowError):
-            if column[0] and isinstance(column[0][0], float):
-                return cells.as_objects(np.array(column, np.float64))
-    return cells.as_objects(column)
-
-
-def _record(line: str, number: int) -> dict[str, Any]:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", error)
-        raise ValueError(
-            f"line {number} is not JSON ({cause}); each line must be one whole object"
-        ) from error
-    if not isinstance(record, dict):
-        raise ValueError(f'line {number} is not an object such as {{"label": 0, "logits": [1.5, -2]}}')
-    for name in [name for name, value in record.items() if isinstance(value, dict)]:
-        record |= {f"{name}.{key}": value for key, value in record.pop(name).items()}
-    return record

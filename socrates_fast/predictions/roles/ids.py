@@ -1,15 +1,16 @@
 """Find the column that names each row, and match two files' rows by it."""
 
-import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from socrates_fast.predictions import cells, conventions
-from socrates_fast.predictions.columns import Columns
-from socrates_fast.predictions.reading import either, flags, listed
+from socrates_fast.class_names import canonical
+from socrates_fast.predictions import conventions
+from socrates_fast.predictions.formats import cells
+from socrates_fast.predictions.formats.columns import Columns
+from socrates_fast.predictions.messages import either, flags, listed, warn
 
 _BY_POSITION = f"to pair the rows in their order, pass {flags(id='')}"
 
@@ -22,7 +23,7 @@ class Join(NamedTuple):
 
 
 def find_id(columns: Columns, name: str | None, taken: Collection[int | None]) -> int | None:
-    """The column that --id names, or else the first with a usual name, and rather one that never repeats."""
+    """The column that --id names, or else the first with a usual name, preferring one with no repeats."""
     if name is not None:
         return columns.find([name], "--id")[0] if name else None
     named = [
@@ -34,16 +35,25 @@ def find_id(columns: Columns, name: str | None, taken: Collection[int | None]) -
 
 
 def match_ids(wanted: np.ndarray, offered: np.ndarray, other: str) -> np.ndarray:
-    """The position in `offered` of each of `wanted`. `other` is what a message calls the file that offers.
+    """Return the position in `offered` of each id in `wanted`.
 
-    >>> match_ids(np.array(["b", "7"]), np.array(["7.0", "b"]), "labels.csv").tolist()
-    [1, 0]
+    Args:
+        wanted: One file's ids, as an array of text.
+        offered: Another file's ids.
+        other: The name of that other file, for messages.
+
+    Raises:
+        ValueError: If an id repeats or is not offered.
+
+    Example:
+        >>> match_ids(np.array(["b", "7"]), np.array(["7.0", "b"]), "labels.csv").tolist()
+        [1, 0]
     """
     ours = wanted.tolist()
     theirs = offered.tolist()
     if not set(theirs).issuperset(ours):
-        ours = list(map(cells.canonical, ours))
-        theirs = list(map(cells.canonical, theirs))
+        ours = list(map(canonical, ours))
+        theirs = list(map(canonical, theirs))
     if ours == theirs:
         return np.arange(len(ours))
     for ids, where in ((ours, ""), (theirs, f" in {other}")):
@@ -56,11 +66,13 @@ def match_ids(wanted: np.ndarray, offered: np.ndarray, other: str) -> np.ndarray
     return np.array([rows[name] for name in ours])
 
 
-def find_join(columns: Columns, table: Columns, label: int, name: str | None, other: str) -> Join | None:
+def find_join(
+    columns: Columns, table: Columns, labels: list[int], name: str | None, other: str
+) -> Join | None:
     """How the rows of predictions match those of a `table` of labels, or None if only their order can say."""
     if name == "" or len(table.names) == 1:
         return None
-    pairs = _pairs(columns, table, label, name)
+    pairs = _pairs(columns, table, labels, name)
     joins: list[tuple[Join, int]] = []
     failures = []
     for ours, theirs in pairs:
@@ -68,40 +80,38 @@ def find_join(columns: Columns, table: Columns, label: int, name: str | None, ot
         try:
             rows = match_ids(columns.text(ours), table.text(theirs), other)
         except ValueError as error:
-            if _alike(header, table.names[theirs]) and (name is not None or _is_id(header)):
+            same_name = conventions.plain(header) == conventions.plain(table.names[theirs])
+            if same_name and (name is not None or _is_id(header)):
                 failures.append(error)
             continue
         if name is None and conventions.COUNTER.fullmatch(header):
             if (rows != np.arange(len(rows))).any():
-                warnings.warn(
+                warn(
                     f"the row numbers in {header!r} are in another order in {other}; if they name the same "
-                    f"rows, pass {flags(id=header)}",
-                    stacklevel=2,
+                    f"rows, pass {flags(id=header)}"
                 )
-        # A column that repeats, in the same order in both files, vouches for nothing.
+        # A column that repeats, in the same order in both files, does not show that the rows match.
         elif name is not None or not _repeats(columns.text(ours)):
             joins.append((Join(ours, rows), theirs))
     if not joins:
         if failures:
             raise failures[0]
         if name is not None:
-            warnings.warn(
-                f"{other} has no column {name!r}, so its labels are taken in row order", stacklevel=2
-            )
+            warn(f"{other} has no column {name!r}, so its labels are taken in row order")
         return None
     join, theirs = joins[0]
     if rivals := [rival for rival, _ in joins if not np.array_equal(rival.rows, join.rows)]:
         choices = either("id", [columns.names[each.column] for each in (join, *rivals)])
         raise ValueError(f"its rows match those of {other} in more than one way; pass {choices}")
     if len(spare := np.delete(table.text(theirs), join.rows)):
-        warnings.warn(f"the ids {listed(spare.tolist())} of {other} have no prediction", stacklevel=2)
+        warn(f"the ids {listed(spare.tolist())} of {other} have no prediction")
     return join
 
 
-def _pairs(columns: Columns, table: Columns, label: int, name: str | None) -> list[tuple[int, int]]:
+def _pairs(columns: Columns, table: Columns, labels: list[int], name: str | None) -> list[tuple[int, int]]:
     """Columns of one name in both files, and columns of text that have an id's name in each."""
     ours: Sequence[int] = range(len(columns.names)) if name is None else columns.find([name], "--id")
-    theirs = [column for column in range(len(table.names)) if column != label]
+    theirs = [column for column in range(len(table.names)) if column not in labels]
     places = {conventions.plain(table.names[column]): column for column in theirs}
     pairs = []
     for column in ours:
@@ -117,10 +127,6 @@ def _pairs(columns: Columns, table: Columns, label: int, name: str | None) -> li
         if name is not None or _could_name_rows(columns, column):
             pairs += [(column, partner) for partner in partners if table.is_readable(partner)]
     return pairs
-
-
-def _alike(first: str, second: str) -> bool:
-    return conventions.plain(first) == conventions.plain(second)
 
 
 def _is_id(name: str) -> bool:

@@ -1,26 +1,30 @@
 """A column's cells as text, as numbers or as lists. A column of mixed or text cells has dtype object."""
 
 import re
-import unicodedata
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
 
 import numpy as np
 
-_WHOLE = re.compile(r"([+-]?\d{1,18})([.,]0*)?")
-# numpy.savetxt writes 3 as 3.000000000000000000e+00.
-_SCIENTIFIC = re.compile(r"[+-]?\d(\.\d+)?e\+0\d", re.I)
 # A spreadsheet may write a decimal comma, a typographic minus or a percentage.
 _SPREADSHEET = str.maketrans({",": ".", "−": "-", "%": "e-2", " ": None, "\xa0": None, "\u202f": None})
 # As Python, JSON or NumPy print a list, or as numpy.savetxt writes a row. `[deleted]` is text.
 _LIST = re.compile(r"""\s*(\[\s*[-+.\d'"\[].*\]|-?\d[-+.\de]*(\s+-?\d[-+.\de]*)+)\s*""", re.S)
 
 
-class Categories(NamedTuple):
-    """A column as its distinct texts, and each row's position among them."""
+@dataclass(frozen=True)
+class Categories:
+    """A column as its distinct texts, and each row's position among them.
+
+    For labels that came as one column for each class, `one_hot` has the classes in that order.
+    """
 
     names: list[str]
     codes: np.ndarray
+    one_hot: Sequence[str] | None = None
 
     @classmethod
     def of(cls, column: np.ndarray) -> "Categories":
@@ -31,20 +35,15 @@ class Categories(NamedTuple):
         codes = np.array([positions.setdefault(text, len(positions)) for text in as_text(column)], np.int64)
         return cls(list(positions), codes)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
 
-def canonical(name: str) -> str:
-    """One spelling for a number, so that 3, 03 and 3.0 are the same label. Accents and spaces get one too.
-
-    >>> canonical(" 03.0"), canonical("great  dane")
-    ('3', 'great dane')
-    """
-    name = " ".join(unicodedata.normalize("NFC", name).split())
-    whole = _WHOLE.fullmatch(str(float(name)) if _SCIENTIFIC.fullmatch(name) else name)
-    return str(int(whole[1])) if whole else name
-
-
-def folded(name: str) -> str:
-    return canonical(name).casefold()
+    def __getitem__(self, rows: np.ndarray | slice) -> "Categories":
+        """Some rows, with only the names that occur in them."""
+        codes = self.codes[rows]
+        used = np.bincount(codes, minlength=len(self.names)) > 0
+        return Categories([*compress(self.names, used)], (used.cumsum() - 1)[codes], self.one_hot)
 
 
 def as_text(column: np.ndarray) -> np.ndarray:
@@ -54,6 +53,11 @@ def as_text(column: np.ndarray) -> np.ndarray:
 
 
 def as_objects(cells: Any) -> np.ndarray:
+    """Return a one-dimensional object array of the cells, even where they are lists.
+
+    Args:
+        cells: Any sequence.
+    """
     return np.fromiter(cells, object, len(cells))
 
 
@@ -83,7 +87,7 @@ def number(cell: Any) -> float:
 
 
 def is_numeric(head: np.ndarray) -> bool:
-    """Whether a column that starts so holds numbers, perhaps among gaps and a few faulty cells."""
+    """Whether a column with these first rows holds numbers, perhaps among gaps and a few faulty cells."""
     if head.ndim != 1 or head.dtype != object:
         return head.ndim == 1 and head.dtype.kind in "iuf"
     if isinstance(head[0], bool) or is_list(head):
@@ -98,14 +102,12 @@ def has_fractions(column: np.ndarray) -> bool:
 
 
 def is_list(head: np.ndarray) -> bool:
-    """Whether each row of a column that starts so holds several values."""
+    """Whether each row of a column with these first rows holds several values."""
     if head.dtype != object or head.ndim != 1:
         return head.ndim > 1
     first = head[0]
-    if isinstance(first, str):
-        return bool(_LIST.fullmatch(first)) and 2 * sum(
-            bool(_LIST.fullmatch(str(cell))) for cell in head[:9]
-        ) > len(head[:9])
+    if isinstance(first, str) and _LIST.fullmatch(first):
+        return 2 * sum(bool(_LIST.fullmatch(str(cell))) for cell in head[:9]) > len(head[:9])
     return isinstance(first, list | np.ndarray)
 
 
@@ -138,8 +140,9 @@ def as_block(column: np.ndarray, name: str, first_row: int = 0) -> np.ndarray:
     if column.dtype != object:
         return column
     lists = [items(cell) for cell in column]
+    is_floats = isinstance(lists[0], np.ndarray) and lists[0].dtype.kind == "f"
     with suppress(ValueError, TypeError, OverflowError):
-        block = np.array(lists, lists[0].dtype if _is_floats(lists[0]) else np.float64)
+        block = np.array(lists, lists[0].dtype if is_floats else np.float64)
         if block.size:
             return block
     for row, values in enumerate(lists):
@@ -151,7 +154,3 @@ def as_block(column: np.ndarray, name: str, first_row: int = 0) -> np.ndarray:
                 f"{where} {len(values)} numbers in column {name!r}, and row {first_row} has {len(lists[0])}"
             )
     raise ValueError(f"the lists in column {name!r} must hold plain numbers, and all have one shape")
-
-
-def _is_floats(values: Any) -> bool:
-    return isinstance(values, np.ndarray) and values.dtype.kind == "f"

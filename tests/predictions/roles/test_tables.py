@@ -234,5 +234,5 @@ def test_reading_a_table_imports_no_torch(tmp_path):
     code = "import sys, socrates_fast.predictions as p; p.read_predictions(sys.argv[1])"
     code += "; sys.exit('torch' in sys.modules)"
     subprocess.run(
-        [sys.executable, "-c", code, tmp_path / "t.csv"], cwd=Path(__file__).parents[2], check=True
+        [sys.executable, "-c", code, tmp_path / "t.csv"], cwd=Path(__file__).parents[3], check=True
     )

@@ -2,21 +2,14 @@
 
 import re
 from collections import Counter
-from typing import NamedTuple
 
+from socrates_fast.class_names import canonical
 from socrates_fast.predictions import conventions
+from socrates_fast.predictions.formats.columns import Request
 
 TITLE_ROWS = 50
 # A number that is not whole, or a list that starts with one.
 _FRACTION = re.compile(r"[\[( ]*[+\-−]?(\d*[.,]\d+(e[+-]?\d+)?|\de-\d+|\d+ ?%)([ ,%\])].*)?", re.I | re.S)
-
-
-class Request(NamedTuple):
-    """What is asked of a format: the columns that flags name, labels alone, and all the rows at once."""
-
-    names: frozenset[str] = frozenset()
-    labels_only: bool = False
-    whole: bool = True
 
 
 def find_header(rows: list[list[str]], request: Request) -> tuple[int, bool]:
@@ -38,6 +31,8 @@ def find_header(rows: list[list[str]], request: Request) -> tuple[int, bool]:
     data = next((number for number in full if any(map(_FRACTION.fullmatch, rows[number]))), len(rows))
 
     # A class may be named `0.5`, so the first row with a fraction can still be the header.
+    if data < len(rows) and _names_the_classes(rows[data], request):
+        return data, True
     short = [number for number in range(data) if 1 < widths[number] < usual]
     # A title may be as wide as the table, and hold a fraction.
     later = [number for number in full if number > data and not any(map(_is_number, rows[number]))]
@@ -47,7 +42,9 @@ def find_header(rows: list[list[str]], request: Request) -> tuple[int, bool]:
     if request.names and all(map(conventions.UNNAMED.fullmatch, request.names)) and rows[full[0]][0]:
         return full[0], False
     if data == len(rows):
-        return full[0], True
+        # One-hot labels may have no header, or the header `0,1`.
+        first = [canonical(cell) for cell in rows[full[0]]]
+        return full[0], not (request.labels_only and set(first) == {"0", "1"} and first != ["0", "1"])
     above = [number for number in full if number < data]
     if worded := [number for number in above if re.search(r"[^\W\d]", "".join(rows[number][usual > 1 :]))]:
         return worded[-1], True
@@ -61,8 +58,14 @@ def _is_number(cell: str) -> bool:
     return cell.isdecimal() or _FRACTION.fullmatch(cell) is not None
 
 
+def _names_the_classes(row: list[str], request: Request) -> bool:
+    """Whether a row has every class of the selector, and no fraction but those."""
+    classes = set(map(canonical, request.classes))
+    return set(map(canonical, filter(_FRACTION.fullmatch, row))) <= classes <= set(map(canonical, row))
+
+
 def _names_a_role(row: list[str], below: list[list[str]], request: Request) -> bool:
-    """A cell such as `true` or `gold` that comes again in its column is a value."""
+    """Whether a cell names a role. One such as `true` or `gold` that recurs in its column is a value."""
     return any(
         (cell in request.names or conventions.is_named(cell, conventions.ROLES))
         and not any(other[column : column + 1] == [cell] for other in below)
@@ -71,7 +74,7 @@ def _names_a_role(row: list[str], below: list[list[str]], request: Request) -> b
 
 
 def _above_labels(texts: list[str], request: Request) -> tuple[int, bool]:
-    """Below the first row of a bare column, only "label" is a header: a class may be called "y"."""
+    """Find the header of a single column. Below the first row it must say "label": "y" may be a class."""
     for number, text in enumerate(texts):
         usual = conventions.is_named(text, conventions.LABEL) and text not in texts[number + 1 :]
         if text in request.names or (usual and (not number or "label" in text.lower())):

@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from tokenize import TokenError
@@ -15,9 +16,9 @@ from typing import Any, Literal
 import numpy as np
 
 from socrates_fast import storage
-from socrates_fast.predictions.cells import as_text
-from socrates_fast.predictions.columns import Columns
-from socrates_fast.predictions.header import Request
+from socrates_fast.predictions import conventions, limits
+from socrates_fast.predictions.formats.cells import as_text
+from socrates_fast.predictions.formats.columns import HEAD_ROWS, Columns, Request
 from socrates_fast.predictions.limits import check_size
 
 FORMAT = storage.Format("socrates-fast predictions")
@@ -30,7 +31,15 @@ _DAMAGE = (ValueError, EOFError, OverflowError, RuntimeError, SyntaxError, TypeE
 def save_predictions(
     path: str | Path, logits: Any, labels: Any, *, idk: bool, classes: Sequence[str] | None = None
 ) -> None:
-    """Write logits and labels, as tensors or arrays, to an .npz file, atomically."""
+    """Save logits and labels as an .npz file, which is written whole or not at all.
+
+    Args:
+        path: The file to write.
+        logits: A tensor or array of shape (n, columns) or (views, n, columns), or that of tokens or pixels.
+        labels: A tensor or array with each row's class number.
+        idk: Whether the last column is the idk output.
+        classes: The names of the real classes.
+    """
     if not isinstance(logits, np.ndarray):
         # NumPy has no bfloat16.
         logits = logits.detach().cpu()
@@ -47,9 +56,9 @@ def save_predictions(
         np.savez(file, **arrays)
 
 
-def map_npy(path: Path, mode: Literal["r", "c"] = "r") -> np.memmap:
+def _map_npy(path: Path, mode: Literal["r", "c"]) -> np.memmap:
     """Map a .npy file, which reads none of its data yet."""
-    with _reading(".npy"):
+    with _parsing(".npy"):
         return np.lib.format.open_memmap(path, mode=mode)
 
 
@@ -69,40 +78,76 @@ def read_rows(array: np.memmap, start: int, stop: int) -> np.ndarray:
         return columns.reshape(rows, *array.shape[1:], order="F")
 
 
-def lone(array: np.ndarray, first_row: int = 0) -> Columns:
+def matrices_as_tables(parts: Iterator[Columns], request: Request) -> Iterator[Columns]:
+    """Give a file's lone matrix as a table with no header, unless all of its columns are outputs."""
+    for part in parts:
+        if not part.first_row:
+            is_table = _has_other_columns(part, request)
+        if is_table:
+            matrix = np.asarray(part.load(0))
+            names = [f"column{column}" for column in range(matrix.shape[1])]
+            part = replace(
+                part,
+                names=names,
+                load=matrix.T.__getitem__,
+                is_table=True,
+                headed=False,
+                matrix_name=part.names[0],
+            )
+        yield part
+
+
+def _has_other_columns(part: Columns, request: Request) -> bool:
+    """Whether flags name a lone matrix's columns, or it has one that a table leaves out as counts."""
+    if part.is_table or len(part.names) != 1 or request.class_dim is not None:
+        return False
+    matrix = part.load(0)
+    if matrix.ndim != 2 or not matrix.size or matrix.dtype.kind not in "iuf":
+        return False
+    if any(map(conventions.UNNAMED.fullmatch, request.names)):
+        return True
+    if request.labels_only or part.class_names or conventions.stated_kind(part.names[0]):
+        return False
+    sample = matrix[:: -(-len(matrix) // HEAD_ROWS)]
+    whole = (np.floor(sample) == sample).all(0)
+    return len(sample) >= limits.ENOUGH_ROWS and not whole.all() and bool((sample[:, whole] > 0).any())
+
+
+def _lone(array: np.ndarray, first_row: int = 0, total_rows: int | None = None) -> Columns:
     """A file that is one array with no name."""
-    return Columns([""], lambda _: array, is_table=False, headed=False, first_row=first_row)
-
-
-def row_chunks(array: np.memmap, class_dim: int | None, chunk_bytes: int) -> Iterator[Columns]:
-    if not array.size or not array.ndim:
-        raise ValueError("it has no rows")
-    width = array[:1].size
-    positions = 1 if class_dim is None else width // array.shape[class_dim % array.ndim]
-    # A row's label and scores take about 64 bytes, which is most of a narrow row's cost.
-    rows = max(1, chunk_bytes // (width * array.itemsize + 64 * positions))
-    for start in range(0, len(array), rows):
-        yield lone(read_rows(array, start, start + rows), start)
+    return Columns(
+        [""], lambda _: array, is_table=False, headed=False, first_row=first_row, total_rows=total_rows
+    )
 
 
 def read_npy(path: Path, request: Request) -> Iterator[Columns]:
-    array = map_npy(path)
-    if not request.labels_only:
+    array = _map_npy(path, "r")
+    # Views come first in their array, so no run of the file holds all the views of some rows.
+    are_views = array.ndim > 2 and request.class_dim is None
+    if request.labels_only:
+        yield _lone(array)
+    elif request.whole or are_views or not array.size or not array.ndim:
         check_size(array.nbytes)
         # torch would copy a read-only array. A writable map needs memory in reserve, so the size comes first.
-        array = map_npy(path, "c")
-    yield lone(array)
+        yield _lone(_map_npy(path, "c"))
+    else:
+        width = array[:1].size
+        positions = 1 if request.class_dim is None else width // array.shape[request.class_dim % array.ndim]
+        # A row's label and scores take about 64 bytes, which is most of a narrow row's cost.
+        rows = max(1, limits.CHUNK_BYTES // (width * array.itemsize + 64 * positions))
+        for start in range(0, len(array), rows):
+            yield _lone(read_rows(array, start, start + rows), start, len(array))
 
 
 def read_npz(path: Path, request: Request) -> Iterator[Columns]:
-    with _reading(".npz"), zipfile.ZipFile(path) as archive:
+    with _parsing(".npz"), zipfile.ZipFile(path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
     sizes: list[int] = []
 
     def load(name: str) -> np.ndarray:
         check_size(sum(sizes) + members[name].file_size)
         sizes.append(members[name].file_size)
-        with _reading(".npz", OSError), zipfile.ZipFile(path) as archive, archive.open(members[name]) as file:
+        with _parsing(".npz", OSError), zipfile.ZipFile(path) as archive, archive.open(members[name]) as file:
             return np.lib.format.read_array(file, allow_pickle=False)
 
     yield _named(list(members), load)
@@ -113,7 +158,7 @@ def read_safetensors(path: Path, request: Request) -> Iterator[Columns]:
     from safetensors import SafetensorError, safe_open
 
     check_size(path.stat().st_size)
-    with _reading(".safetensors", SafetensorError), safe_open(path, framework="pt") as file:
+    with _parsing(".safetensors", SafetensorError), safe_open(path, framework="pt") as file:
         names = list(file.keys())
         metadata = file.metadata() or {}
     notes = {}
@@ -126,7 +171,7 @@ def read_safetensors(path: Path, request: Request) -> Iterator[Columns]:
     def load(name: str) -> np.ndarray:
         if name in notes:
             return notes[name]
-        with _reading(".safetensors", SafetensorError), safe_open(path, framework="pt") as file:
+        with _parsing(".safetensors", SafetensorError), safe_open(path, framework="pt") as file:
             return _as_array(file.get_tensor(name))
 
     yield _named([*names, *notes], load)
@@ -138,10 +183,10 @@ def read_torch(path: Path, request: Request) -> Iterator[Columns]:
 
     check_size(path.stat().st_size)
     if zipfile.is_zipfile(path):
-        with _reading(".pt"), zipfile.ZipFile(path) as archive:
+        with _parsing(".pt"), zipfile.ZipFile(path) as archive:
             check_size(sum(member.file_size for member in archive.infolist()))
     try:
-        with _reading(".pt", LookupError, AttributeError, OSError), warnings.catch_warnings(action="ignore"):
+        with _parsing(".pt", LookupError, AttributeError, OSError), warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise ValueError(
@@ -151,7 +196,7 @@ def read_torch(path: Path, request: Request) -> Iterator[Columns]:
     if isinstance(content, tuple | list) and content and isinstance(content[0], torch.Tensor):
         content = {f"item{number}": item for number, item in enumerate(content)}
     if not isinstance(content, dict):
-        yield lone(_as_array(content))
+        yield _lone(_as_array(content))
         return
     entries = {str(name): value for name, value in content.items() if value is not None}
     yield _named(list(entries), lambda name: _as_array(entries[name]))
@@ -195,7 +240,8 @@ def _named(names: list[str], load: Callable[[str], np.ndarray]) -> Columns:
 
 
 @contextmanager
-def _reading(suffix: str, *others: type[Exception]) -> Iterator[None]:
+def _parsing(suffix: str, *others: type[Exception]) -> Iterator[None]:
+    """Turn the errors of a library that parses the file into one ValueError."""
     damage: tuple[type[Exception], ...] = (*_DAMAGE, zipfile.BadZipFile, zlib.error, *others)
     try:
         yield

@@ -1,20 +1,24 @@
 """Give each column its role: by the flags first, and then by convention."""
 
-import warnings
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from socrates_fast.predictions import cells, conventions, refusals
-from socrates_fast.predictions.cells import Categories, folded
-from socrates_fast.predictions.classes import Candidates
-from socrates_fast.predictions.columns import Columns
+from socrates_fast.class_names import folded
+from socrates_fast.predictions import conventions
 from socrates_fast.predictions.conventions import is_named, stated_kind
-from socrates_fast.predictions.labels import Labels, counted_labels, read_names
-from socrates_fast.predictions.reading import Kind, KnownModel, Reading, either, flags, listed
-from socrates_fast.predictions.topk import TopK, find_top_k
+from socrates_fast.predictions.formats import cells
+from socrates_fast.predictions.formats.cells import Categories
+from socrates_fast.predictions.formats.columns import Columns
+from socrates_fast.predictions.labels import Encoder, Labels
+from socrates_fast.predictions.messages import either, flags, listed, warn
+from socrates_fast.predictions.reading import Kind, Reading
+from socrates_fast.predictions.roles import refusals
+from socrates_fast.predictions.roles.class_columns import Candidates
+from socrates_fast.predictions.roles.label_columns import read_names
+from socrates_fast.predictions.roles.top_k import TopK, find_top_k
 
 # A little room for a probability of one half that was rounded down.
 _HALF = 0.499
@@ -39,13 +43,13 @@ class Roles:
 
 @dataclass
 class Chooser:
-    """`truth` is the file's labels, if it has any, and `taken` are the columns that have a role already."""
+    """Chooses the columns of the outputs or confidences. Those in `taken` have a role already."""
 
     columns: Columns
     reading: Reading
-    truth: Labels | None
-    taken: Collection[int | None] = ()
-    model: KnownModel = field(default_factory=KnownModel)
+    labels: Labels | None
+    encoder: Encoder
+    taken: Collection[int | None]
 
     def roles(self) -> Roles:
         reading = self.reading
@@ -57,39 +61,39 @@ class Chooser:
             return self._every_class(self._flagged_outputs, reading.kind)
         if reading.confidence is not None or reading.correct is not None:
             return self._top_one()
-        if not self.columns.is_table and self._block is not None:
-            return self._every_class([self._block], reading.kind)
+        if not self.columns.is_table and self._all_outputs is not None:
+            return self._every_class([self._all_outputs], reading.kind)
         has_top_one = self._has_top_one()
-        if reading.kind is None and ((has_top_one and not self._by_model) or reading.prediction is not None):
+        if reading.kind is None and (
+            (has_top_one and not self._labels_from_model) or reading.prediction is not None
+        ):
             return self._top_one()
-        if self._block is not None:
-            return self._every_class([self._block], reading.kind)
+        if self._all_outputs is not None:
+            return self._every_class([self._all_outputs], reading.kind)
         if roles := self._class_columns(has_top_one and self._prediction is not None):
             return roles
         has_prediction = self._prediction is not None and (reading.prediction or not self._numbers)
         if has_top_one or self._top_k or has_prediction:
             return self._top_one()
-        if self._numbers:
-            raise self._one_column(self._numbers)
+        for column in self._numbers:
+            if not self.columns.is_table or cells.has_fractions(self.columns.head(column)):
+                raise self._one_column(column)
         raise refusals.no_outputs(self.columns, self._lists)
 
     def _has_top_one(self) -> bool:
+        """Whether there is a confidence, with a predicted class or a mark of right and wrong."""
         if self._confidence is None:
             return False
         # With no labels to compare a prediction with, a column called `confidence` is enough.
-        alone = not self._is_labelled and is_named(
+        alone = self.labels is None and is_named(
             self.columns.names[self._confidence], conventions.CONFIDENCE[:1]
         )
         return alone or (self._prediction, self._correct) != (None, None)
 
     @property
-    def _is_labelled(self) -> bool:
-        return self.truth is not None
-
-    @property
-    def _by_model(self) -> bool:
-        """Whether the model's classes stand in for the labels."""
-        return self.truth is None and self.model.classes is not None
+    def _labels_from_model(self) -> bool:
+        """Whether there are no labels, so that the model's classes stand in for them."""
+        return self.labels is None and self.encoder.model.classes is not None
 
     def _class_columns(self, has_top_one: bool) -> Roles | None:
         numbers = set(self._numbers if self.columns.is_table else ())
@@ -103,15 +107,19 @@ class Chooser:
         ]
         if len(pool) < 2:
             return None
-        candidates = Candidates(self.columns, pool, self._names, self.reading.idk, self._by_model)
+        candidates = Candidates(
+            self.columns, pool, self._known_labels, self.reading.idk, self._labels_from_model
+        )
         unasked = has_top_one and self.reading.kind is None and not candidates.named
         if (self._top_k or unasked) and not candidates.families:
             return None
-        kind = self.reading.kind or candidates.stated_kind() or self.model.kind
+        kind = self.reading.kind or candidates.stated_kind() or self.encoder.model.kind
         if kind is None:
             raise refusals.no_kind(
                 self.columns, [*candidates.families, pool][0], self._prediction, self._confidence
             )
+        if kind == "logits" and candidates.are_counts:
+            return None
         outputs = candidates.choose(kind)
         # Features beside a prediction and its confidence.
         if len(outputs) < 2 or (has_top_one and kind == "probs" and not candidates.sums_to_one(outputs)):
@@ -121,11 +129,11 @@ class Chooser:
     def _every_class(self, outputs: list[int], kind: Kind | None) -> Roles:
         names = self.columns.named(outputs)
         if len(outputs) == 1 and not cells.is_list(self.columns.head(outputs[0])):
-            raise self._one_column(outputs)
+            raise self._one_column(outputs[0])
         stated = set(map(stated_kind, names))
         if len(outputs) == 1 and not self._flagged_outputs and kind and stated - {None, kind}:
             raise ValueError(f"it holds {stated.pop()}, but --kind says {kind}")
-        kind = kind or (stated.pop() if len(stated) == 1 else None) or self.model.kind
+        kind = kind or (stated.pop() if len(stated) == 1 else None) or self.encoder.model.kind
         if kind is None and names != [""]:
             raise refusals.no_kind(self.columns, outputs)
         class_names = None if self._flagged_outputs else self.reading.classes
@@ -138,31 +146,47 @@ class Chooser:
         confidence = self._confidence
         if (prediction is None or confidence is None) and (top := self._top_k):
             prediction = top.classes[0] if prediction is None else prediction
-            if confidence is None and top.outputs and (reading.kind or top.kind) == "probs":
-                confidence = top.outputs[0]
-            elif confidence is None and reading.prediction is None and (reading.kind or top.kind is None):
-                raise refusals.only_top_k(self.columns, top)
+            confidence = self._top_k_confidence(top) if confidence is None else confidence
         elif reading.kind == "logits" and confidence is not None:
             raise ValueError("it holds confidences, but --kind says logits")
         compares = (
-            reading.correct is None and prediction is not None and (self._is_labelled or self._by_model)
+            reading.correct is None
+            and prediction is not None
+            and (self.labels is not None or self._labels_from_model)
         )
         if not compares and self._correct is not None:
             return Roles(confidence=confidence, correct=self._correct)
-        if prediction is None and self._is_labelled:
+        if prediction is None and self.labels is not None:
             raise ValueError(
                 "a confidence needs --prediction NAME or --correct NAME, or else --positive CLASS"
             )
         if (
             prediction is not None
             and confidence is not None
-            and (name := self._positive(prediction, confidence))
+            and (name := self._positive_class(prediction, confidence))
         ):
             return Roles([confidence], "probs", name, prediction)
         return Roles(prediction=prediction, confidence=confidence)
 
-    def _positive(self, prediction: int, confidence: int) -> str | None:
-        """Of two classes the likelier has at least one half. If not, this may be one class's probability."""
+    def _top_k_confidence(self, top: TopK) -> int | None:
+        """The best class's output if a flag or its name says that it is a probability. Otherwise none."""
+        reading = self.reading
+        if top.outputs and (
+            reading.kind == "probs" or (not reading.kind and top.kind == "probs" and top.in_range)
+        ):
+            return top.outputs[0]
+        held = f"{listed(self.columns.named(top.outputs or top.classes))} are the best few of each row"
+        if reading.kind and reading.prediction is None:
+            choice = flags(prediction=self.columns.names[top.classes[0]])
+            raise ValueError(f"{held}, not an output for each class; for accuracy alone, pass {choice}")
+        if top.kind == "probs" and not reading.kind:
+            warn(f"{held}, but are negative or sum to more than 1, so they give accuracy alone")
+        elif top.outputs and not (top.kind or reading.kind or reading.prediction):
+            warn(f"{held}, and give accuracy alone; if they are probabilities, pass --kind probs")
+        return None
+
+    def _positive_class(self, prediction: int, confidence: int) -> str | None:
+        """The class whose probability a confidence column really holds, seen from values below one half."""
         values = self.columns.numbers(confidence)
         if not (low := values < _HALF).any() or not (values >= 0).all():
             return None
@@ -179,24 +203,21 @@ class Chooser:
             lowest = values[chosen].min(initial=1)
             highest = values[~chosen].max(initial=0)
             if lowest >= _HALF and highest <= 1 - _HALF:
-                warnings.warn(
-                    f"{cause}, so {name!r} is read as the probability of {positive!r}", stacklevel=2
-                )
+                warn(f"{cause}, so {name!r} is read as the probability of {positive!r}")
                 return positive
             if lowest >= highest and chosen.any() and not chosen.all():
                 raise ValueError(
                     f"{cause}; if {name!r} is the probability of {positive!r}, pass "
                     f"{flags(positive=positive)}, and if of the predicted class, {flags(confidence=name)}"
                 )
-        warnings.warn(
+        warn(
             f"{cause}; it must be the probability of the predicted class, and for that of the positive one "
-            "pass --positive CLASS",
-            stacklevel=2,
+            "pass --positive CLASS"
         )
         return None
 
     def _single(self) -> int:
-        """The one column that --positive speaks of."""
+        """The one column of numbers that --positive refers to."""
         names = self.columns.names
         options = self._flagged_outputs or self._flagged("confidence") or self._numbers or self._lists
         if not self._flagged_outputs:
@@ -210,10 +231,9 @@ class Chooser:
             raise ValueError(f"--positive needs one {self.columns.noun} of numbers; pass {choices}")
         return options[0]
 
-    def _one_column(self, numbers: list[int]) -> ValueError:
-        column = next((each for each in numbers if cells.has_fractions(self.columns.head(each))), numbers[0])
+    def _one_column(self, column: int) -> ValueError:
         likely = (each for each in self._free if each != column and self._holds_labels(each))
-        if self._by_model:
+        if self._labels_from_model:
             likely = (each for each in likely if not is_named(self.columns.names[each], conventions.LABEL))
         prediction = next(likely, None) if self._prediction is None else self._prediction
         return refusals.one_column(self.columns, column, self._label_names, prediction)
@@ -243,7 +263,7 @@ class Chooser:
         taken = {*self.taken, *self._flagged_outputs}
         taken.update(*map(self._flagged, ("prediction", "confidence", "correct")))
         free = [column for column in range(len(columns.names)) if column not in taken]
-        if columns.is_table or not columns.headed:
+        if columns.is_table or len(columns.names) == 1:
             return free
         usual = (*conventions.ROLES, *conventions.TOP_CLASSES, *conventions.TOP_OUTPUTS)
         return [
@@ -281,16 +301,16 @@ class Chooser:
     @cached_property
     def _prediction(self) -> int | None:
         column = self._role("prediction", conventions.PREDICTION)
-        if column is not None or not self._is_labelled or self.reading.labels or self._confidence is None:
+        if column is not None or self.labels is None or self.reading.labels or self._confidence is None:
             return column
         # Transformers' pipelines and PyCaret 2 call their prediction `label`.
         for column in self._free:
             if conventions.plain(self.columns.names[column]) == "label" and self._holds_labels(column):
                 head = map(folded, cells.as_text(self.columns.head(column)))
-                assert self._names is not None
+                assert self._known_labels is not None
                 if any(
-                    text != folded(self._names.names[code])
-                    for text, code in zip(head, self._names.codes, strict=False)
+                    text != folded(self._known_labels.names[code])
+                    for text, code in zip(head, self._known_labels.codes, strict=False)
                 ):
                     return column
         return None
@@ -313,20 +333,21 @@ class Chooser:
         return find_top_k(self.columns, sorted([*self._free, *flagged]), self._prediction)
 
     @cached_property
-    def _ranked(self) -> set[int]:
+    def _top_k_columns(self) -> set[int]:
         return {*self._top_k.classes, *self._top_k.outputs} if self._top_k else set()
 
     @cached_property
-    def _block(self) -> int | None:
+    def _all_outputs(self) -> int | None:
         """The array, or the column of lists, that holds every output."""
         names = self.columns.names
-        lists = [column for column in self._lists if column not in self._ranked]
+        lists = [column for column in self._lists if column not in self._top_k_columns]
         named = [column for column in lists if is_named(names[column], conventions.OUTPUTS)]
         if kind := self.reading.kind:
             named = [column for column in named if stated_kind(names[column]) in (kind, None)] or named
         exact = [column for name in ("logits", "probs") for column in named if names[column] == name]
         best = exact[:1] or conventions.best_named(names, named, conventions.OUTPUTS)
-        if not best and not self.columns.headed and len(self._free) == 1:
+        is_alone = not self.columns.headed or (len(names) == 1 and not self.columns.is_table)
+        if not best and is_alone and len(self._free) == 1:
             best = lists
         if len(best) > 1:
             found = self.columns.named(best)
@@ -341,34 +362,39 @@ class Chooser:
         for column in self._free:
             name = columns.names[column]
             head = columns.head(column)
-            if column in self._ranked or column == self._prediction or cells.is_list(head):
+            if column in self._top_k_columns or column == self._prediction or cells.is_list(head):
                 continue
             if cells.is_numeric(head):
-                spoken_for = columns.headed and conventions.names_whole_numbers(name)
-                if not spoken_for or self._is_a_label(column) or cells.has_fractions(columns.numbers(column)):
+                has_other_role = columns.headed and conventions.is_label_or_id(name)
+                if (
+                    not has_other_role
+                    or self._is_a_label(column)
+                    or cells.has_fractions(columns.numbers(column))
+                ):
                     found.append(column)
             elif self._is_a_label(column) and not any(cells.as_text(head)):
                 found.append(column)  # A class with no values, for the check to name.
         return found
 
     @cached_property
-    def _names(self) -> Categories | None:
-        if self.truth is None and (classes := self.model.classes) is not None:
+    def _known_labels(self) -> Categories | None:
+        if self.labels is None and (classes := self.encoder.model.classes) is not None:
             return Categories(list(classes), np.arange(len(classes)))
-        return counted_labels(self.truth, self.reading.ignore_index)
+        return self.encoder.counted(self.labels)
 
     @property
     def _label_names(self) -> list[str]:
-        return self._names.names if self._names else []
+        return self._known_labels.names if self._known_labels else []
 
     @cached_property
     def _folded_labels(self) -> set[str]:
         return set(map(folded, self._label_names))
 
     def _is_a_label(self, column: int) -> bool:
-        """A class may be called `id` or `score`."""
+        """Whether a label has this column's name: a class may be called `id` or `score`."""
         return self.columns.is_table and folded(self.columns.names[column]) in self._folded_labels
 
     def _holds_labels(self, column: int) -> bool:
+        """Whether most of a column's values also occur as labels."""
         head = cells.as_text(self.columns.head(column))
         return 2 * sum(folded(text) in self._folded_labels for text in head) > len(head)

@@ -5,18 +5,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from socrates_fast.predictions import cells, conventions
-from socrates_fast.predictions.classes import SUM_TOLERANCE, numbered
-from socrates_fast.predictions.columns import Columns
+from socrates_fast.class_names import canonical
+from socrates_fast.predictions import conventions
+from socrates_fast.predictions.formats import cells
+from socrates_fast.predictions.formats.columns import Columns
+from socrates_fast.predictions.limits import SUM_TOLERANCE
 from socrates_fast.predictions.reading import Kind
+from socrates_fast.predictions.roles.class_columns import numbered
 
 
 class TopK(NamedTuple):
-    """The columns of the ranked classes and of their outputs, best first. Either may be one of lists."""
+    """The columns of the ranked classes and of their outputs, best first. Either may be one of lists.
+
+    `kind` is what the names of the outputs say. `in_range` is whether they could be probabilities.
+    """
 
     classes: list[int]
     outputs: list[int]
     kind: Kind | None
+    in_range: bool = False
 
 
 def find_top_k(columns: Columns, among: Sequence[int], prediction: int | None) -> TopK | None:
@@ -36,12 +43,10 @@ def find_top_k(columns: Columns, among: Sequence[int], prediction: int | None) -
         named = "top" in stem.lower() or (outputs.shape[1] > 2 and len(outputs) >= 10)
         if partners or (varied and named):
             in_range = outputs.min() >= 0 and outputs.sum(1).max() <= 1 + SUM_TOLERANCE
-            kind = conventions.stated_kind(stem) or ("probs" if in_range and "conf" in stem.lower() else None)
-            found.append(
-                TopK(partners[0] if partners else [prediction or 0], group, kind if in_range else "logits")
-            )
+            kind = conventions.stated_kind(stem) or ("probs" if "conf" in stem.lower() else None)
+            found.append(TopK(partners[0] if partners else [prediction or 0], group, kind, in_range))
     if found:
-        return max(found, key=lambda each: each.kind == "probs")
+        return max(found, key=lambda each: each.kind == "probs" and each.in_range)
     return next((TopK(group, [], None) for group in ranked if "top" in columns.names[group[0]].lower()), None)
 
 
@@ -59,7 +64,7 @@ def _ranks_classes(columns: Columns, stem: str, group: list[int]) -> bool:
     rows = _head(columns, group)
     values = {cell for row in rows for cell in row}
     # One-hot labels of two classes also differ within a row.
-    one_hot = set(map(cells.canonical, values)) <= {"0", "1"} and len(set(map(tuple, rows))) == 1
+    one_hot = set(map(canonical, values)) <= {"0", "1"} and len(set(map(tuple, rows))) == 1
     distinct = all(len(set(row)) == len(row) > 1 for row in rows)
     return distinct and not one_hot and not cells.has_fractions(cells.as_objects(list(values)))
 

@@ -1,7 +1,6 @@
 """Tell a table's class columns from other numbers beside them, such as features, a loss or a fold."""
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,17 +8,18 @@ from functools import cached_property
 
 import numpy as np
 
+from socrates_fast.class_names import canonical, folded
 from socrates_fast.predictions import conventions
-from socrates_fast.predictions.cells import Categories, as_numbers, as_objects, canonical, folded
-from socrates_fast.predictions.columns import Columns
-from socrates_fast.predictions.reading import Kind, flags, listed
+from socrates_fast.predictions.formats.cells import Categories, as_numbers, as_objects
+from socrates_fast.predictions.formats.columns import Columns
+from socrates_fast.predictions.limits import ENOUGH_ROWS, SUM_TOLERANCE
+from socrates_fast.predictions.messages import flags, listed, warn
+from socrates_fast.predictions.reading import Kind
 
-SUM_TOLERANCE = 0.01
-_ENOUGH_ROWS = 10
 _SAMPLE_ROWS = 1000
 
 
-def classes_flag(columns: Columns, chosen: Sequence[int]) -> str:
+def _classes_flag(columns: Columns, chosen: Sequence[int]) -> str:
     """The flag that picks these columns, with a long run of neighbours as FIRST..LAST."""
     names = columns.named(chosen)
     is_run = len(chosen) > 6 and list(chosen) == list(range(chosen[0], chosen[-1] + 1))
@@ -30,7 +30,11 @@ def classes_flag(columns: Columns, chosen: Sequence[int]) -> str:
 
 @dataclass
 class Candidates:
-    """The columns of numbers that have no other role. `complete` says that the labels name every class."""
+    """Chooses the class columns from the `pool`: the columns of numbers that have no other role.
+
+    A family is a set of headers of one pattern, and a series is a family that is numbered. `complete` says
+    that the labels name every class.
+    """
 
     columns: Columns
     pool: list[int]
@@ -51,26 +55,36 @@ class Candidates:
         family = self._best(families, kind)
         chosen = self._with_idk(family)
         first, *_, last = self.columns.named(family)
-        if len(chosen) > len(family) and not self._is_idk(chosen[-1]) and self._distinct < len(family):
-            warnings.warn(
-                f"column {self.names[chosen[-1]]!r} is read as idk, and {last!r} as a class", stacklevel=2
-            )
+        if len(chosen) > len(family) and not self._is_idk(chosen[-1]) and self._label_count < len(family):
+            warn(f"column {self.names[chosen[-1]]!r} is read as idk, and {last!r} as a class")
         strays = [column for column in self._without(chosen) if not self._is_whole(column)]
-        if len(strays) > (self._highest or np.inf) and kind == "logits" and self._fits_better(strays, family):
+        if (
+            len(strays) > (self._highest_label or np.inf)
+            and kind == "logits"
+            and self._fits_better(strays, family)
+        ):
             raise self._two_readings("the labels fit other columns better than its series", [strays, chosen])
         if strays and kind == "logits":
-            warnings.warn(
-                f"the classes are {first!r} to {last!r}, so {listed(self.columns.named(strays))} are not "
-                "read",
-                stacklevel=2,
+            warn(
+                f"the classes are {first!r} to {last!r}, so {listed(self.columns.named(strays))} are not read"
             )
         return chosen
 
     def stated_kind(self) -> Kind | None:
-        """What the headers of the families say, or without one all headers, if they say the same."""
+        """The kind that the families' headers state, or with no family all headers, if they agree."""
         families = self.families or [self.pool]
         kinds = {conventions.stated_kind(self.names[column]) for family in families for column in family}
         return kinds.pop() if len(kinds) == 1 else None
+
+    @property
+    def are_counts(self) -> bool:
+        """Whether the columns hold only 0 and 1, or only counts, and nothing names them as classes."""
+        if self.named or self.families or not self.columns.headed:
+            return False
+        samples = np.array([self._sample(column) for column in self.pool])
+        return bool(
+            np.isin(samples, (0, 1)).all() or (all(map(self._is_whole, self.pool)) and samples.min() >= 0)
+        )
 
     def sums_to_one(self, chosen: Sequence[int]) -> bool:
         return self._sum_error(chosen) <= SUM_TOLERANCE
@@ -85,22 +99,23 @@ class Candidates:
         if not self.columns.headed:
             return []
         found = self._series() or self._around_labels()
-        if self._highest is not None or self.labels is None:
+        if self._highest_label is not None or self.labels is None:
             marked = defaultdict(list)
             for column in self._without([column for family in found for column in family]):
                 marked[conventions.output_mark(self.names[column])].append(column)
-            needed = max(2, (self._highest or 0) + 1)
+            needed = max(2, (self._highest_label or 0) + 1)
             found += [family for mark, family in marked.items() if mark and len(family) >= needed]
         return found
 
     def _series(self) -> list[list[int]]:
-        if self.labels is not None and self._highest is None:
+        """Headers that are numbered from 0 or from 1, up to the highest label at least."""
+        if self.labels is not None and self._highest_label is None:
             return []
         return [
             sorted(series)
             for series in numbered(self.names, self.pool).values()
             if sorted(series.values()) in ([*range(len(series))], [*range(1, len(series) + 1)])
-            and (self._highest or 0) <= max(series.values())
+            and (self._highest_label or 0) <= max(series.values())
         ]
 
     def _around_labels(self) -> list[list[int]]:
@@ -117,7 +132,7 @@ class Candidates:
             {match.groups() for header in known if (match := around.fullmatch(header))}
         ):
             named = rows[[prefix + label + suffix in known or label in known for label in labels]].sum()
-            if (prefix or suffix) and named >= rows.sum() * (0.8 if self._highest is None else 1):
+            if (prefix or suffix) and named >= rows.sum() * (0.8 if self._highest_label is None else 1):
                 families.append(
                     [
                         column
@@ -132,6 +147,7 @@ class Candidates:
         return [family for family in families if len(family) >= 2 and not bare]
 
     def _best(self, families: list[list[int]], kind: Kind) -> list[int]:
+        """The one family that is left once each test in turn has narrowed them down."""
         tests: list[Callable[[list[int]], object]] = [
             lambda family: not all(map(self._is_whole, family)),
             lambda family: conventions.stated_kind(self.names[family[0]]) == kind,
@@ -154,7 +170,7 @@ class Candidates:
             stem = re.split(r"\d", self.names[family[0]])[0]
             ends = [column for column in ends if self.names[column].startswith(stem)]
         following = [column for column in others if column > family[-1] and not self._is_whole(column)][:1]
-        spare = self._highest is None and len(family) > self._distinct
+        spare = self._highest_label is None and len(family) > self._label_count
         if (
             self.idk
             and not ends
@@ -178,7 +194,7 @@ class Candidates:
             if stop + more < len(totals)
         ]
         runs.sort(key=lambda run: abs(totals[run[1]] - totals[run[0]] - 1))
-        needed = max(2, 0 if self.named else (self._highest or 0) + 1)
+        needed = max(2, 0 if self.named else (self._highest_label or 0) + 1)
         options = [self.named, *(self.pool[start:stop] for start, stop in runs[:8])]
         options = [each for each in options if len(each) >= needed and set(each) >= set(self.named)]
         options = [self.pool, *sorted(options, key=len, reverse=True)]
@@ -192,23 +208,21 @@ class Candidates:
         return best
 
     def _logits(self) -> list[int]:
-        """All the columns but counts. One that is never a label must look like a logit, and is named."""
+        """All the columns but counts. One that no label names gets a warning, or if odd a refusal."""
         named = set(self.named)
         counts = [column for column in self.pool if column not in named and self._is_count(column)]
         if all(map(self._is_whole, self.pool)):
             counts = []
         for column in counts:
             if len(np.unique(self._sample(column))) < len(self._sample(column)):
-                warnings.warn(
-                    f"column {self.names[column]!r} holds only whole numbers, so it is left out", stacklevel=2
-                )
+                warn(f"column {self.names[column]!r} holds only whole numbers, so it is left out")
         pool = self._without(counts)
         if self.labels is None or len(pool) <= 2 + bool(self.idk):
             return pool
         if named:
             certain = [column for column in pool if self.named[0] <= column <= self.named[-1]]
         else:
-            certain = pool[: len(pool) if self._highest is None else self._highest + 1]
+            certain = pool[: len(pool) if self._highest_label is None else self._highest_label + 1]
         doubtful = sorted(set(pool) - set(certain))
         ends = [column for column in doubtful if self._is_idk(column)][-1:]
         if self.idk and not ends and doubtful and doubtful[-1] > certain[-1]:
@@ -222,7 +236,7 @@ class Candidates:
             if rivals := [column for column in self._often_largest(others, pool) if column not in unlike]:
                 raise ValueError(
                     f"{listed(self.columns.named(rivals))} may be logits of classes that the selector does "
-                    f"not have; if not, pass {classes_flag(self.columns, self.named + ends)}"
+                    f"not have; if not, pass {_classes_flag(self.columns, self.named + ends)}"
                 )
             return self.named + ends
         fewer = [certain + ends] if named else [certain + ends, pool[len(doubtful) :]]
@@ -244,21 +258,20 @@ class Candidates:
             )
         # Among few rows, many classes are bound to be absent.
         if len(doubtful) <= 3 or len(self.labels.codes) >= 5 * len(pool):
-            warnings.warn(
+            warn(
                 f"no label names {listed(self.columns.named(doubtful))}, but each is read as a class; "
-                f"to leave them out, pass {classes_flag(self.columns, fewer[0])}",
-                stacklevel=2,
+                f"to leave them out, pass {_classes_flag(self.columns, fewer[0])}"
             )
         return pool
 
     def _unlike_logits(self, suspects: list[int], classes: list[int]) -> list[int]:
         """The suspects whose level, spread or sign sets them apart. One far below the rest is harmless."""
-        if len(self._sample(classes[0])) < _ENOUGH_ROWS:
+        if len(self._sample(classes[0])) < ENOUGH_ROWS:
             return []
         outputs = np.ma.masked_invalid([self._sample(column) for column in classes])
         level = np.quantile(outputs.mean(1).filled(0), 0.5, method="lower")
         spread = np.quantile(outputs.std(1).filled(0), 0.5, method="lower")
-        signed = np.median((outputs.data < 0).mean(1)) > 0.3 and outputs.shape[1] >= 5 * _ENOUGH_ROWS
+        signed = np.median((outputs.data < 0).mean(1)) > 0.3 and outputs.shape[1] >= 5 * ENOUGH_ROWS
         odd = []
         for column in dict.fromkeys(suspects):
             values = self._sample(column)
@@ -273,10 +286,10 @@ class Candidates:
         """The suspects that, read as classes, would be the prediction in enough rows to move the figures."""
         largest = np.argmax([self._sample(column) for column in among], 0)
         wins = dict(zip(among, np.bincount(largest, minlength=len(among)), strict=True))
-        return [column for column in suspects if wins[column] >= max(_ENOUGH_ROWS, 0.03 * len(largest))]
+        return [column for column in suspects if wins[column] >= max(ENOUGH_ROWS, 0.03 * len(largest))]
 
     def _above_wrong_classes(self, suspects: list[int], classes: list[int]) -> list[int]:
-        """A class that never occurs is wrong in every row, so its logits lie as low as wrong classes' do."""
+        """The suspects that lie too high for a class that never occurs, and so is wrong in every row."""
         assert self.labels is not None
         if not suspects or len(self.labels.codes) != len(self.columns.numbers(classes[0])):
             return []
@@ -288,7 +301,7 @@ class Candidates:
         if not right.any() or not outputs[right].mean() > outputs[~right].mean() + outputs.std() / 2:
             return []
         wrong = outputs[~right]
-        # Half way up to the usual level, and further than a median of this many rows strays.
+        # Half the gap between wrong classes and all classes, and at least four standard errors.
         margin = max((outputs.mean() - wrong.mean()) / 2, 4 * wrong.std() / len(labels) ** 0.5)
         return [column for column in suspects if np.median(self._sample(column)) > wrong.mean() + margin]
 
@@ -302,33 +315,33 @@ class Candidates:
             (np.argmax([self._sample(column) for column in each], 0) == labels).mean()
             for each in (these, those)
         )
-        return len(labels) >= _ENOUGH_ROWS and first > second + 0.25
+        return len(labels) >= ENOUGH_ROWS and first > second + 0.25
 
     def _two_readings(self, cause: str, options: list[list[int]]) -> ValueError:
-        choices = dict.fromkeys(classes_flag(self.columns, option) for option in options)
+        choices = dict.fromkeys(_classes_flag(self.columns, option) for option in options)
         return ValueError(f"{cause}; pass {' or '.join(choices)}")
 
     @cached_property
     def named(self) -> list[int]:
-        """The columns that labels name as they stand, if they name most rows."""
+        """The columns whose headers are labels, provided that most rows have such a label."""
         if self.labels is None or not self.columns.headed:
             return []
         labels = [folded(name) for name in self.labels.names]
         headers = {column: folded(self.names[column]) for column in self.pool}
         known = set(headers.values())
         found = np.array([label in known for label in labels])[self.labels.codes].mean()
-        wanted = set(labels) if found >= (0.8 if self._highest is None else 1) else set()
+        wanted = set(labels) if found >= (0.8 if self._highest_label is None else 1) else set()
         return [column for column, header in headers.items() if header in wanted]
 
     @cached_property
-    def _highest(self) -> int | None:
+    def _highest_label(self) -> int | None:
         """The highest label, if all of them could be positions."""
         names = [] if self.labels is None else [folded(name) for name in self.labels.names]
         names = [{"false": "0", "true": "1"}.get(name, canonical(name)) for name in names]
         return max(map(int, names)) if names and all(name.isdecimal() for name in names) else None
 
     @property
-    def _distinct(self) -> int:
+    def _label_count(self) -> int:
         return 0 if self.labels is None else len(self.labels.names)
 
     def _without(self, columns: Sequence[int]) -> list[int]:
@@ -345,10 +358,10 @@ class Candidates:
 
     def _is_whole(self, column: int) -> bool:
         values = self._sample(column)
-        return len(values) >= _ENOUGH_ROWS and not (np.floor(values) < values).any()
+        return len(values) >= ENOUGH_ROWS and not (np.floor(values) < values).any()
 
     def _is_count(self, column: int) -> bool:
-        """A masked class, or the class of reference, is whole too, but never positive."""
+        """Whole and somewhere positive. A masked class, or one that is fixed at 0, is never positive."""
         return self._is_whole(column) and bool((self._sample(column) > 0).any())
 
     def _is_idk(self, column: int) -> bool:

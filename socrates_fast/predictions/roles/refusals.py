@@ -1,13 +1,40 @@
-"""Where convention does not settle a reading: what to say, with the flags of each reading that fits."""
+"""The errors for a file whose names do not settle the roles. None suggests a flag that is plainly wrong."""
 
 from collections.abc import Sequence
 
-from socrates_fast.predictions.cells import folded
-from socrates_fast.predictions.columns import Columns
-from socrates_fast.predictions.reading import either, flags, listed
-from socrates_fast.predictions.topk import TopK
+import numpy as np
+
+from socrates_fast.class_names import folded
+from socrates_fast.predictions import conventions
+from socrates_fast.predictions.formats import cells
+from socrates_fast.predictions.formats.columns import Columns
+from socrates_fast.predictions.messages import either, flags, listed
 
 _SAY_KIND = "with --kind logits or --kind probs"
+
+
+def no_label(columns: Columns) -> ValueError:
+    """Suggest a column only if it alone names other columns, and is not the model's own prediction."""
+    heads = [columns.head(column) for column in range(len(columns.names))]
+    outputs = [
+        cells.as_numbers(head) for head in heads if cells.is_numeric(head) and cells.has_fractions(head)
+    ]
+    largest = np.argmax(outputs, 0).tolist() if len(set(map(len, outputs))) == 1 else []
+    headers = "\n".join(map(folded, columns.names))
+    fitting = []
+    for name, head in zip(columns.names, heads, strict=True):
+        if cells.is_list(head) or conventions.is_named(name, (*conventions.ROLES, ".*(pred|guess).*")):
+            continue
+        values = [folded(text) for text in cells.as_text(head)]
+        follows_outputs = len(set(zip(values, largest, strict=False))) == len(set(largest))
+        if 1 < len(set(values)) < len(values) and all(value and value in headers for value in set(values)):
+            fitting += [name] * (not outputs or not follows_outputs)
+    choice = flags(label=fitting[0] if len(fitting) == 1 else "NAME")
+    hint = "; separate columns by commas, semicolons or tabs" * (len(columns.names) == 1)
+    return ValueError(
+        f"it has no label column among {listed(columns.names, 8)}; pass {choice}, or --labels FILE, or for "
+        f"one-hot columns --label FIRST..LAST{hint}"
+    )
 
 
 def no_kind(
@@ -27,15 +54,6 @@ def no_kind(
     return ValueError(message)
 
 
-def only_top_k(columns: Columns, top: TopK) -> ValueError:
-    held = listed(columns.named(top.outputs or top.classes))
-    message = f"{held} are the best few of each row, not an output for each class"
-    message += f"; for accuracy alone, pass {flags(prediction=columns.names[top.classes[0]])}"
-    if top.outputs and top.kind != "logits":
-        message += "; if they are probabilities, --kind probs gives calibration too"
-    return ValueError(message)
-
-
 def no_outputs(columns: Columns, lists: Sequence[int]) -> ValueError:
     if not columns.is_table:
         return ValueError(
@@ -46,9 +64,10 @@ def no_outputs(columns: Columns, lists: Sequence[int]) -> ValueError:
         f"its columns are {listed(columns.names, 8)}; besides the label it needs a column of numbers for "
         "each class, or 'pred_label' and 'confidence', or those that --prediction and --confidence name"
     )
-    if lists:
-        message += f"; for a list of outputs in each row, pass {either('classes', columns.named(lists))}"
-    return ValueError(message)
+    firsts = {columns.names[each]: cells.as_objects(cells.items(columns.head(each)[0])) for each in lists}
+    if names := [name for name, first in firsts.items() if cells.has_fractions(first)]:
+        message += f"; for a list of outputs in each row, pass {either('classes', names)}"
+    return ValueError(f"{message}; for any other layout, write a .sql file that selects them")
 
 
 def one_column(columns: Columns, column: int, classes: Sequence[str], prediction: int | None) -> ValueError:

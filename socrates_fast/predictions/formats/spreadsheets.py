@@ -12,17 +12,18 @@ from pathlib import Path
 
 import numpy as np
 
-from socrates_fast.predictions import cells, limits
-from socrates_fast.predictions.columns import Columns
-from socrates_fast.predictions.header import TITLE_ROWS, Request, find_header
-from socrates_fast.predictions.limits import MAX_TEXT_BYTES, check_size
+from socrates_fast.predictions import conventions, limits
+from socrates_fast.predictions.formats import cells
+from socrates_fast.predictions.formats.columns import Columns, Request
+from socrates_fast.predictions.formats.header import TITLE_ROWS, find_header
+from socrates_fast.predictions.messages import warn
 
 _SEPARATORS = "\t;|,"
 
 
 def read_text(path: Path, request: Request) -> Iterator[Columns]:
     if request.whole:
-        check_size(path.stat().st_size, MAX_TEXT_BYTES)
+        limits.check_size(path.stat().st_size, limits.MAX_TEXT_BYTES)
     return _parts(_text_rows(path), request)
 
 
@@ -31,8 +32,8 @@ def read_xlsx(path: Path, request: Request) -> Iterator[Columns]:
 
 
 def _text_rows(path: Path) -> Iterator[list[str]]:
-    """Not through DuckDB, which is slow on many columns, and drops the rows after an open quote."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
+    """Split text into rows. DuckDB is slow on many columns, and drops the rows after an open quote."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_TEXT_BYTES))
     with path.open(encoding="utf-8-sig", newline="") as file:
         head = list(islice(file, TITLE_ROWS))
         if any("\0" in line for line in head):
@@ -53,7 +54,7 @@ def _text_rows(path: Path) -> Iterator[list[str]]:
 
 
 def _misfits(lines: list[str], separator: str) -> float:
-    """How many rows a separator splits otherwise than most."""
+    """How many rows a separator splits into an unusual number of cells."""
     rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     widths = Counter(len(row) for row in rows if "".join(row).strip())
     usual = max((count for width, count in widths.items() if width > 1), default=0)
@@ -72,7 +73,7 @@ def _sheet_rows(path: Path) -> Iterator[list[str]]:
 
     try:
         with zipfile.ZipFile(path) as archive:
-            check_size(sum(member.file_size for member in archive.infolist()), MAX_TEXT_BYTES)
+            limits.check_size(sum(member.file_size for member in archive.infolist()), limits.MAX_TEXT_BYTES)
         with path.open("rb") as file:
             with warnings.catch_warnings(action="ignore"):  # Of styles and extensions, which hold no cells.
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
@@ -83,7 +84,7 @@ def _sheet_rows(path: Path) -> Iterator[list[str]]:
             # The first sheet that is not a shorter cover page.
             title = max(sizes, key=sizes.__getitem__)
             if others := [other for other, size in sizes.items() if size and other != title]:
-                warnings.warn(f"{path}: sheet {title!r} is read, and {others} are not", stacklevel=2)
+                warn(f"{path}: sheet {title!r} is read, and {others} are not")
             for row in book[title].values:
                 yield cells.as_text(cells.as_objects(row)).tolist()
     except (zipfile.BadZipFile, zlib.error, KeyError, SyntaxError, EOFError) as error:
@@ -125,10 +126,13 @@ def _fitted(row: list[str], used: list[int], number: int) -> list[str]:
 
 
 def _packed(names: list[str], rows: list[list[str]], headed: bool, first_row: int) -> Columns:
-    """Each column is held as one string. As a list of them it would take six times the file's size."""
+    """Hold each column as one string. As a list of cells it would take six times the file's size."""
     packed = ["\0".join(column) for column in zip(*rows, strict=True)]
     if any(column.count("\0") >= len(rows) for column in packed):
         raise ValueError(f"it is damaged: there is a zero byte in or below row {first_row}")
+    if conventions.are_decisions(names):
+        # `apply` and `predict` put an apostrophe before text that a spreadsheet would take for a formula.
+        packed = [re.sub(r"(^|\0)'(?=\s*[-=+@])", r"\1", column) for column in packed]
     return Columns(
         names, lambda column: cells.as_objects(packed[column].split("\0")), headed=headed, first_row=first_row
     )

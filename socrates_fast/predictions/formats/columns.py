@@ -2,15 +2,31 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from socrates_fast.predictions import cells
+from socrates_fast.class_names import folded
 from socrates_fast.predictions.conventions import plain
-from socrates_fast.predictions.reading import listed
+from socrates_fast.predictions.formats import cells
+from socrates_fast.predictions.messages import listed
 
 HEAD_ROWS = 200
-_COUNTING = "rows count from 0 below the header"
+_BOOLEANS = dict.fromkeys(["1", "true", "yes", "t"], True) | dict.fromkeys(["0", "false", "no", "f"], False)
+
+
+class Request(NamedTuple):
+    """What a format is told beside the path.
+
+    `names` are the columns that flags name and `classes` those of a selector, which both help to find the
+    header. `labels_only` marks the file of --labels. Unless it is `whole`, the file may come in parts.
+    """
+
+    names: frozenset[str] = frozenset()
+    labels_only: bool = False
+    whole: bool = True
+    class_dim: int | None = None
+    classes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -18,7 +34,9 @@ class Columns:
     """`load` gives the column at a position in `names`, so that one which has no role is never converted.
 
     `is_table` is false for arrays, which may differ in length. `headed` is false where the file names
-    nothing. `idk` and `class_names` are what a file of arrays says of its outputs.
+    nothing. `idk` and `class_names` are what a file of arrays says of its outputs. `total_rows` is set for a
+    chunk of a .npy file, and `matrix_name` for an array that is read as a table. `load_start` gives only
+    the first part of a column.
     """
 
     names: list[str]
@@ -28,6 +46,8 @@ class Columns:
     first_row: int = 0
     idk: bool | None = None
     class_names: list[str] | None = None
+    total_rows: int | None = None
+    matrix_name: str | None = None
     load_start: Callable[[int], np.ndarray] | None = None
     _heads: dict[int, np.ndarray] = field(default_factory=dict, init=False)
     _numbers: dict[int, np.ndarray] = field(default_factory=dict, init=False)
@@ -53,6 +73,9 @@ class Columns:
     @property
     def noun(self) -> str:
         return "column" if self.is_table else "array"
+
+    def name(self, column: int | None) -> str | None:
+        return None if column is None else self.names[column]
 
     def named(self, columns: Sequence[int]) -> list[str]:
         return [self.names[column] for column in columns]
@@ -102,8 +125,16 @@ class Columns:
             self._numbers[column] = cells.as_numbers(cells.first_items(self.values(column)))
         return self._numbers[column]
 
+    def booleans(self, column: int) -> np.ndarray:
+        """A column of 0 and 1, true and false, or yes and no."""
+        found = cells.Categories.of(self.values(column))
+        truths = [_BOOLEANS.get(folded(name)) for name in found.names]
+        if None in truths:
+            raise self.bad_cell(column, found.codes == truths.index(None), "true or false, 1 or 0")
+        return np.array(truths)[found.codes]
+
     def is_readable(self, column: int) -> bool:
-        """An array that no role needs may hold anything, such as Python objects."""
+        """Whether an array loads. One that no role needs may hold anything, such as Python objects."""
         try:
             return len(self.head(column)) > 0
         except ValueError:
@@ -114,7 +145,9 @@ class Columns:
         cell = cells.as_text(self.values(column)[row : row + 1])[0]
         found = f"has {cell[:40]!r}" if cell else "is cut short or has nothing"
         where = f"row {self.first_row + row} {found} in {self.noun} {self.names[column]!r}"
-        return ValueError(f"{where}, not {expected}" + f" ({_COUNTING})" * self.is_table)
+        return ValueError(
+            f"{where}, not {expected}" + " (rows count from 0 below the header)" * self.is_table
+        )
 
 
 def _flattened(values: np.ndarray) -> np.ndarray:

@@ -1,13 +1,12 @@
-"""The formats, by suffix. Each yields a file's named columns in one or more parts, and gives none a role."""
+"""The file formats, by suffix. Each yields a file's columns in one or more parts, and gives none a role."""
 
 import errno
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from socrates_fast.predictions import arrays, grids, typed
-from socrates_fast.predictions.columns import Columns
-from socrates_fast.predictions.header import Request
+from socrates_fast.predictions.formats import arrays, json_lines, parquet, spreadsheets
+from socrates_fast.predictions.formats.columns import Columns, Request
 
 FORMATS: dict[str, Callable[[Path, Request], Iterator[Columns]]] = {
     ".npz": arrays.read_npz,
@@ -15,24 +14,27 @@ FORMATS: dict[str, Callable[[Path, Request], Iterator[Columns]]] = {
     ".safetensors": arrays.read_safetensors,
     ".pt": arrays.read_torch,
     ".pth": arrays.read_torch,
-    ".csv": grids.read_text,
-    ".tsv": grids.read_text,
-    ".txt": grids.read_text,
-    ".xlsx": grids.read_xlsx,
-    ".parquet": typed.read_parquet,
-    ".jsonl": typed.read_json_lines,
-    ".ndjson": typed.read_json_lines,
+    ".csv": spreadsheets.read_text,
+    ".tsv": spreadsheets.read_text,
+    ".txt": spreadsheets.read_text,
+    ".xlsx": spreadsheets.read_xlsx,
+    ".parquet": parquet.read_parquet,
+    ".jsonl": json_lines.read_json_lines,
+    ".ndjson": json_lines.read_json_lines,
+    ".sql": parquet.read_query,
 }
 
 
+class BadFile(ValueError):
+    """An error whose message already begins with the file's name."""
+
+
 def read_parts(path: Path, request: Request) -> Iterator[Columns]:
+    """Yield the file's columns a part at a time, or as one part if the request is for the whole."""
     if path.suffix.lower() not in FORMATS:
         raise ValueError(f"its name must end in one of {', '.join(FORMATS)}")
-    return FORMATS[path.suffix.lower()](path, request)
-
-
-def read_columns(path: Path, request: Request) -> Columns:
-    return Columns.joined(list(read_parts(path, request)))
+    parts = arrays.matrices_as_tables(FORMATS[path.suffix.lower()](path, request), request)
+    yield from [Columns.joined(list(parts))] if request.whole else parts
 
 
 @contextmanager
@@ -41,15 +43,17 @@ def opening(path: Path) -> Iterator[None]:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     if not path.stat().st_size:
-        raise ValueError(f"{path} is empty")
+        raise BadFile(f"{path} is empty")
     try:
         yield
+    except BadFile:
+        raise
     except UnicodeDecodeError as error:
-        raise ValueError(
+        raise BadFile(
             f"{path}: it is not UTF-8 text; save it as UTF-8, which a spreadsheet calls CSV UTF-8"
         ) from error
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
+        raise BadFile(f"{path}: {error}") from error
     except (MemoryError, OSError) as error:
         if isinstance(error, OSError) and error.errno != errno.ENOMEM:
             raise

@@ -1,0 +1,97 @@
+"""Take a predicted class and its confidence from each row, and compare the class with the label."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from socrates_fast.class_names import canonical, class_numbers
+from socrates_fast.predictions import conventions
+from socrates_fast.predictions.checks.outputs import fractions
+from socrates_fast.predictions.formats.cells import Categories
+from socrates_fast.predictions.formats.columns import Columns
+from socrates_fast.predictions.labels import Encoder, Labels, as_categories, ignore_hint, one_per_row
+from socrates_fast.predictions.messages import warn
+from socrates_fast.predictions.records import Confidences
+from socrates_fast.predictions.roles.chooser import Roles
+from socrates_fast.predictions.roles.label_columns import read_names
+
+
+def take_confidences(columns: Columns, roles: Roles, labels: Labels | None, encoder: Encoder) -> Confidences:
+    """Each row's prediction and confidence. A label that is to be ignored has the position -1."""
+    taken = Confidences(None, None if roles.correct is None else columns.booleans(roles.correct))
+    if roles.correct is None and roles.prediction is not None:
+        taken = _compared(read_names(columns, roles.prediction), labels, encoder)
+    if roles.confidence is not None:
+        taken = replace(taken, confidence=fractions(columns, roles.confidence, "a confidence in [0, 1]"))
+    if (
+        len({len(each) for each in (taken.confidence, taken.correct, taken.predicted) if each is not None})
+        > 1
+    ):
+        raise ValueError("its confidences and its predictions differ in length")
+    return taken
+
+
+def _compared(predicted: Categories, labels: Labels | None, encoder: Encoder) -> Confidences:
+    """Number the classes that occur as predictions or labels, and say which rows are right."""
+    guesses = [canonical(name) for name in predicted.names]
+    if labels is None:
+        classes = _in_order(guesses)
+        return Confidences(None, None, class_numbers(guesses, classes)[predicted.codes], None, classes)
+    labels = as_categories(one_per_row(labels, len(predicted.codes), 0))
+    ignored = encoder.is_ignored(labels.names)
+    truths = [canonical(name) for name in labels.names]
+    counted = {name for name, skipped in zip(truths, ignored, strict=True) if not skipped}
+    # Letter case counts only where it tells two labels apart.
+    known = {name.lower(): name for name in counted}
+    if len(known) == len(counted):
+        guesses = [known.get(name.lower(), name) for name in guesses]
+    if set(known) <= {"0", "1"}:
+        guesses = [{"false": "0", "true": "1"}.get(name.lower(), name) for name in guesses]
+    elif set(known) <= {"false", "true"}:
+        guesses = [known.get({"0": "false", "1": "true"}.get(name, ""), name) for name in guesses]
+    for name in sorted(counted - set(guesses)):
+        if name.startswith("-"):
+            row = (labels.codes == truths.index(name)).argmax()
+            raise ValueError(f"label {name!r} in row {row} is out of range{ignore_hint(name)}")
+    only_one_has_names = all(map(str.isdigit, counted)) != all(map(str.isdigit, guesses))
+    if counted and counted.isdisjoint(guesses) and only_one_has_names:
+        raise ValueError(
+            f"labels such as {truths[labels.codes[0]]!r} never equal predictions such as "
+            f"{guesses[predicted.codes[0]]!r}; spell both the same way"
+        )
+    classes = _in_order([*counted, *guesses])
+    true = np.where(ignored, -1, class_numbers(truths, classes))[labels.codes]
+    guessed = class_numbers(guesses, classes)[predicted.codes]
+    _warn_of_typos(classes, true, guessed)
+    return Confidences(None, true == guessed, guessed, true, classes)
+
+
+def _in_order(names: Sequence[str]) -> list[str]:
+    return sorted(set(names), key=lambda name: (not name.isdecimal(), len(name) * name.isdecimal(), name))
+
+
+def _warn_of_typos(classes: list[str], labels: np.ndarray, predicted: np.ndarray) -> None:
+    """Point out a name that occurs once, or on one side only, and is a commoner one but for its spelling."""
+    as_label = np.bincount(labels[labels >= 0], minlength=len(classes))
+    as_prediction = np.bincount(predicted, minlength=len(classes))
+    alike = defaultdict(list)
+    for position, name in enumerate(classes):
+        # A sign or a decimal point makes another number.
+        if (letters := conventions.plain(unicodedata.normalize("NFKC", name))) and not (
+            letters.isdecimal() and name.isascii()
+        ):
+            alike[letters].append(position)
+        elif name.isdecimal():
+            alike[name].append(position)
+    for group in alike.values():
+        usual = max(group, key=lambda position: as_label[position] + as_prediction[position])
+        for position in group:
+            if position != usual and (as_label[position] <= 1 or not as_prediction[position]):
+                row = int(((labels == position) | (predicted == position)).argmax())
+                warn(
+                    f"{classes[position]!r} in row {row} differs from {classes[usual]!r} only in case, width "
+                    "or punctuation, but is read as another class"
+                )

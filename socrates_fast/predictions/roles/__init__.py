@@ -1,0 +1,1 @@
+"""Say which columns are the labels, the outputs and the ids: by the flags, and then by their names."""
