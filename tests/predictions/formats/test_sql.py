@@ -64,10 +64,10 @@ def test_anything_but_one_sound_select_is_refused(query, tmp_path, monkeypatch, 
             (36, 0.777778, 0.190461),
         ),
         (
-            "SELECT actual, predicted, "
-            "list_max([ltrim(cell, '*')::DOUBLE FOR cell IN [#5, #6, #7]]) AS confidence "
+            "SELECT split_part(#2, ':', 1)::INT - 1 AS label, "
+            "[ltrim(cell, '*')::DOUBLE FOR cell IN [#5, #6, #7]] AS probs "
             "FROM read_csv('starred-distribution.csv', all_varchar = true)",
-            (70, 0.785714, 0.1102),
+            (70, 0.785714, 0.110189),
         ),
         (
             "SELECT label, arg_max(class, p) AS pred, max(p) AS confidence FROM read_csv("
