@@ -90,8 +90,8 @@ def simulate_classes(classes: Classes, rows: int, risk: float, fits: int) -> Out
     for _ in range(fits):
         outcomes = classes.draw(random, rows)
         targets = Target(risk, None, DELTA).for_classes(len(classes.models), None)
-        groups = outcomes.grouped_by(outcomes.prediction)
-        if cuts := {label: cut for label in groups if (cut := find_cut(groups[label], targets[label]))}:
+        found = map(find_cut, outcomes.split(outcomes.prediction, len(targets)), targets)
+        if cuts := {label: cut for label, cut in enumerate(found) if cut}:
             coverages, risks = np.transpose(
                 [
                     model.at(cuts[label].threshold) if label in cuts else (0, 0)
@@ -163,14 +163,14 @@ def _fitted(
         return None
 
 
-def _table(header: str, rows: Iterable[list[str]]) -> None:
+def print_table(header: str, rows: Iterable[list[str]]) -> None:
     print(f"\n| {header} |\n{'|---' * (header.count('|') + 1)}|")
     for cells in rows:
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def _certificates(unit: str, rows: Iterable[tuple[str, int, float, Outcome, float]]) -> None:
-    _table(
+    print_table(
         f"Model | {unit} | Target | Reached | Missed | Coverage | Best | Ratio",
         (
             [name, f"{size:,}", f"{risk:.0%}", *outcome.cells(best)]
@@ -217,7 +217,7 @@ def tuned_part(fits: int) -> None:
         (1, {"fit_temperature": True}),
         (1, {"score": "auto", "fit_temperature": True}),
     ]
-    _table(
+    print_table(
         "Scales off by | 4,000 rows at 15% | Reached | Missed | Coverage | Scores",
         (row(*case) for case in cases),
     )
@@ -239,13 +239,15 @@ def audit_part(trials: int) -> None:
         ("rows, by 50 classes", CLASS_MODELS["50 classes"], 5000, Target(0.08, None, DELTA)),
         ("images", replace(MODELS["overconfident pixels"], pixels=16), 300, at_risk),
     ]
-    _table("Unchanged data | Samples | Violated | Shifted", (alarms(*case) for case in cases))
+    print_table("Unchanged data | Samples | Violated | Shifted", (alarms(*case) for case in cases))
 
     def found(name: str) -> list[str]:
         shares = (simulate_violations(at_flat_risk(risk)[name], 1000, 0.05, trials) for risk in (0.05, 0.1))
         return [name, *(f"{share:.2%}" for share in shares)]
 
-    _table("1,000 accepted, target 5% | Violated at a risk of 5% | At 10%", map(found, at_flat_risk(0.05)))
+    print_table(
+        "1,000 accepted, target 5% | Violated at a risk of 5% | At 10%", map(found, at_flat_risk(0.05))
+    )
 
 
 def scale_part(images: int = 1526, side: int = 256, classes: int = 20, batch: int = 2) -> None:
@@ -282,7 +284,7 @@ def scores_part(files: list[Path]) -> None:
         }
         return [path.name, *(areas.get(name, "") for name in ROW_SCORES), f"{areas[chosen]} ({chosen})"]
 
-    _table(" | ".join(["Predictions", *ROW_SCORES, "auto"]), map(row, files))
+    print_table(" | ".join(["Predictions", *ROW_SCORES, "auto"]), map(row, files))
 
 
 SIMULATIONS: dict[str, Callable[[int], None]] = {

@@ -39,11 +39,13 @@ _EXPORTS = {
     ],
     "selection": [
         "Selector",
+        "SetSelector",
         "UnreachableTarget",
         "Views",
         "accuracy_profile",
         "compare_scores",
         "fit_temperature",
+        "load_selector",
         "score_views",
         "view_logits",
         "vote",

@@ -12,7 +12,9 @@ _LISTED = 10
 
 @dataclass(frozen=True)
 class ClassAudit:
-    """An audit's figures for the rows predicted as one class. What needs labels is None without them.
+    """An audit's figures for one class. What needs labels is None without them.
+
+    Its rows are those predicted as the class, or with `Audit.by_true_class` those that belong to it.
 
     Attributes:
         label: The class's number.
@@ -25,6 +27,9 @@ class ClassAudit:
         violated: Whether `status` is "violated", or None where that is None.
         status: As `Audit.status`, or None unless the class has a `target`.
         target: The class's own certified target, or None if it has none.
+        misses: For prediction sets, how many lack the true class.
+        miss: For prediction sets, the miss rate, as in `Audit`.
+        mean_size: For prediction sets, their mean number of classes.
     """
 
     label: int
@@ -37,6 +42,26 @@ class ClassAudit:
     violated: bool | None = None
     status: Status | None = None
     target: float | None = None
+    misses: int | None = None
+    miss: float | None = None
+    mean_size: float | None = None
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """The audited rows whose class the model lacks.
+
+    Attributes:
+        n: How many there are.
+        accepted: How many of them are accepted. Each of those is an error.
+        auroc: The chance that a row of a known class scores higher than one of these, with ties counting a
+            half. At 0.5 the score cannot tell them apart. Prediction sets use the confidence. None if no row
+            has a known class.
+    """
+
+    n: int
+    accepted: int
+    auroc: float | None
 
 
 @dataclass(frozen=True)
@@ -60,6 +85,13 @@ class Audit:
         status: "violated" if a one-sided test at 1% finds the target exceeded, "holds" if one at 5% finds it
             met, and otherwise "inconclusive". With thresholds for c classes, one class violates it at 1% / c,
             and it holds if it does in every certified class. None without labels or a certified target.
+        unseen: The rows whose class the model lacks, or None if there are none.
+        target_miss: For prediction sets, the certified miss rate. Of targets by class, the largest.
+        misses: For prediction sets, how many lack the true class, as every one of an unseen class does.
+        miss: `misses / n`. For tokens or pixels, the mean of that share over the samples.
+        miss_interval: The 95% interval of `miss`.
+        mean_size: For prediction sets, their mean number of classes.
+        by_true_class: Whether `classes` go by true class, as for sets with labels, and not by prediction.
     """
 
     n: int
@@ -76,6 +108,13 @@ class Audit:
     shifted: bool | None
     classes: Sequence[ClassAudit] | None
     status: Status | None = None
+    unseen: Unseen | None = None
+    target_miss: float | None = None
+    misses: int | None = None
+    miss: float | None = None
+    miss_interval: tuple[float, float] | None = None
+    mean_size: float | None = None
+    by_true_class: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as plain values, ready for JSON."""
@@ -84,25 +123,29 @@ class Audit:
     @property
     def verdict(self) -> str:
         """What the audit found of the certificate, in plain words."""
-        if self.target_risk is None:
-            return "The selector has no target risk to test."
+        of_sets = self.mean_size is not None
+        rate = "miss rate" if of_sets else "risk"
+        field = "miss" if of_sets else "risk"
+        if (pooled := getattr(self, f"target_{field}")) is None:
+            return f"The selector has no target {rate} to test."
         if self.status is None:
             return "The certificate is not tested: that takes labels."
-        # With thresholds by class, the classes that gave the audit its status stand for it.
+        # With thresholds by class, the sentence is about the classes that gave the audit its status.
         classes = [each for each in self.classes or () if each.status == self.status]
-        targets = {each.target for each in classes} or {self.target_risk}
+        targets = {each.target for each in classes} or {pooled}
         target = f"{100 * (targets.pop() or 0):g}%" if len(targets) == 1 else "its target"
         if self.status == "holds":
-            return f"The certificate holds: the risk is within {target}{' in every class' * bool(classes)}."
+            return f"The certificate holds: the {rate} is within {target}{' in every class' * bool(classes)}."
         if self.status == "violated":
-            return f"The certificate is violated: the risk is above {target}{_naming(classes)}."
-        if self.risk is None:
-            return "The audit is inconclusive: no row is accepted."
-        above = [each for each in classes if (each.risk or 0) > (each.target or 0)]
-        if above or (not classes and self.risk > self.target_risk):
-            finding = f"the observed risk is above the target{_naming(above) or f' of {target}'}"
-            return f"The audit is inconclusive: {finding}, but on so few rows that may be chance."
-        finding = f"too few rows to show that the risk is within {target}{_naming(classes)}"
+            return f"The certificate is violated: the {rate} is above {target}{self._naming(classes)}."
+        above = [each for each in classes if (getattr(each, field) or 0) > (each.target or 0)]
+        if getattr(self, field) is None:
+            finding = "no row is accepted"
+        elif above or (not classes and getattr(self, field) > pooled):
+            finding = f"the observed {rate} is above the target{self._naming(above) or f' of {target}'}"
+            finding += ", but on so few rows that may be chance"
+        else:
+            finding = f"too few rows to show that the {rate} is within {target}{self._naming(classes)}"
         return f"The audit is inconclusive: {finding}."
 
     def __str__(self) -> str:
@@ -117,6 +160,14 @@ class Audit:
         if self.error_rate is not None:
             lines.append(line("Error, no threshold", [percent(self.error_rate)]))
             lines.append(line("Error, with threshold", [percent(self.risk)]) + _ends(self.interval))
+        if self.miss is not None:
+            lines.append(line("True class missed", [percent(self.miss)]) + _ends(self.miss_interval))
+        if self.mean_size is not None:
+            lines.append(line("Mean set size", [f"{self.mean_size:.2f}"]))
+        if (unseen := self.unseen) is not None:
+            auroc = "" if unseen.auroc is None else f"; AUROC against known classes {unseen.auroc:.3f}"
+            counts = f"   ({unseen.accepted:,} of {unseen.n:,} rows{auroc})"
+            lines.append(line("Unseen classes accepted", [percent(unseen.accepted / unseen.n)]) + counts)
         return "\n".join(lines)
 
     def _class_lines(self) -> list[str]:
@@ -125,7 +176,16 @@ class Audit:
             "Coverage": lambda entry: percent(entry["coverage"]),
             "Risk": lambda entry: percent(entry["risk"]),
         }
-        return class_table("Predicted class", [*map(vars, self.classes or ())], cells, _worst_first)
+        if self.by_true_class:
+            cells["Missed"] = lambda entry: percent(entry["miss"])
+        if any(each.target is not None for each in self.classes or ()):
+            cells["Target"] = lambda entry: percent(entry["target"])
+        heading = "True class" if self.by_true_class else "Predicted class"
+        return class_table(heading, [*map(vars, self.classes or ())], cells, _worst_first)
+
+    def _naming(self, classes: Sequence[ClassAudit]) -> str:
+        names = list_classes([(each.label, each.name) for each in classes])
+        return names and f" for the {'true' if self.by_true_class else 'predicted'} class {names}"
 
 
 def list_classes(classes: Sequence[tuple[int, str | None]]) -> str:
@@ -133,14 +193,14 @@ def list_classes(classes: Sequence[tuple[int, str | None]]) -> str:
     return ", ".join([*(class_title(*each) for each in classes[:_LISTED]), *["…"] * (len(classes) > _LISTED)])
 
 
-def _naming(classes: Sequence[ClassAudit]) -> str:
-    names = list_classes([(each.label, each.name) for each in classes])
-    return names and f" for the predicted class {names}"
-
-
 def _ends(interval: tuple[float, float] | None) -> str:
     return "" if interval is None else f"   [{', '.join(map(percent, interval))}]"
 
 
 def _worst_first(entry: dict[str, Any]) -> tuple:
-    return not entry["violated"], not entry["n"], -(entry["risk"] or 0), entry["coverage"] or 0
+    return (
+        not entry["violated"],
+        not entry["n"],
+        -(entry["miss"] or entry["risk"] or 0),
+        entry["coverage"] or 0,
+    )

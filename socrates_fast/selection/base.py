@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
@@ -27,7 +28,7 @@ from socrates_fast.metrics.inputs import (
 )
 from socrates_fast.score_table import VIEW_SCORES, check_score
 from socrates_fast.selection import stored
-from socrates_fast.selection.audit import Audit
+from socrates_fast.selection.audit import Audit, list_classes
 from socrates_fast.selection.heldout import HeldOut
 from socrates_fast.selection.outcomes import Outcomes
 from socrates_fast.selection.scanning import OutcomeCollector, scan_outcomes
@@ -150,6 +151,11 @@ class BaseSelector(nn.Module):
         """The numbers of the classes that have no threshold, and so are never accepted."""
         return [label for label, key in enumerate(self.class_keys or ()) if key is None]
 
+    @property
+    def promise(self) -> str:
+        """What is certified, in a plain sentence."""
+        raise NotImplementedError
+
     def class_name(self, label: int) -> str | None:
         """Return the name of a class, or None if the selector has no names.
 
@@ -200,6 +206,7 @@ class BaseSelector(nn.Module):
         labels: Array | None = None,
         *,
         mask: Array | None = None,
+        unseen: bool = False,
         backend: Backend = "auto",
     ) -> Audit:
         """Check the certificate on new samples.
@@ -209,6 +216,8 @@ class BaseSelector(nn.Module):
             labels: Class numbers or names. Those equal to the selector's `ignore_index` are left out. Without
                 labels only coverage is checked.
             mask: Without labels, a boolean for each row that says whether it counts, to leave padding out.
+            unseen: Take a label beyond the classes for a class that the model lacks. A name that is no class
+                always is one. Such a row is wrong if it is accepted, and is missed by any set.
             backend: The kernels that score the rows.
 
         Returns:
@@ -220,7 +229,7 @@ class BaseSelector(nn.Module):
         if mask is not None and labels is not None:
             raise ValueError("give labels or a mask, not both: ignored labels mark what does not count")
         self._check_shape(tuple(np.shape(logits)))
-        held_out, views = self._read(logits, labels)
+        held_out, views = self._read(logits, labels, unseen)
         if mask is not None:
             ignored = (as_tensor(mask, "mask") == 0).to(torch.uint8)
             held_out = replace(held_out, labels=ignored, ignore_index=1)
@@ -231,12 +240,17 @@ class BaseSelector(nn.Module):
         return self._audit(outcomes, held_out.classes, labels is not None)
 
     def audit_batches(
-        self, batches: Iterable[tuple[Array, Array | None]], *, backend: Backend = "auto"
+        self,
+        batches: Iterable[tuple[Array, Array | None]],
+        *,
+        unseen: bool = False,
+        backend: Backend = "auto",
     ) -> Audit:
         """Check the certificate on outputs that come a batch at a time, without keeping them.
 
         Args:
             batches: Pairs of logits and labels, as `audit` takes them. All labels may be None.
+            unseen: Take a label beyond the classes for a class that the model lacks.
             backend: The kernels that score the rows.
 
         Returns:
@@ -245,7 +259,7 @@ class BaseSelector(nn.Module):
         Raises:
             ValueError: As `audit` does, with the number of the batch.
         """
-        collector = self._collect(batches, backend)
+        collector = self._collect(batches, backend, unseen)
         return self._audit(collector.outcomes(), collector.columns - self.idk, collector.labelled)
 
     def to_dict(self) -> dict[str, Any]:
@@ -271,7 +285,7 @@ class BaseSelector(nn.Module):
             path: The JSON file.
 
         Raises:
-            ValueError: If the file is damaged, is of a later release, or holds something else.
+            ValueError: If the file is damaged, is of a later release, or holds another kind of selector.
         """
         return cls._LAYOUT.build(cls, storage.read_json(path), path)
 
@@ -290,7 +304,30 @@ class BaseSelector(nn.Module):
         if self.class_keys is None or self.fitted is None:
             return None
         pairs = zip_longest(self.class_keys, self.class_fits or ())
-        return [None if key is None else (fit or self.fitted).target_risk for key, fit in pairs]
+        return [None if key is None else (fit or self.fitted).target for key, fit in pairs]
+
+    def _confidence(self) -> str:
+        return f"With {100 * (1 - self.fitted.delta):g}% confidence"
+
+    def _shares(self, noun: str, link: str) -> str:
+        """The targets in words, as "2% of the cases of fraud and 10% of the cases of other"."""
+        classes = defaultdict(list)
+        for label, target in enumerate(self._class_targets() or ()):
+            if target is not None:
+                classes[target].append((label, self.class_name(label)))
+        if len(classes) < 2:
+            target = next(iter(classes), self.fitted.target)
+            return f"{100 * target:g}% of the {noun}{f' {link} each class' * bool(classes)}"
+        if len(classes) > 4:
+            return f"{100 * min(classes):g}% to {100 * max(classes):g}% of the {noun} {link} each class"
+        return " and ".join(
+            f"{100 * target:g}% of the {noun} {link} {'class ' * (not self.classes)}{list_classes(members)}"
+            for target, members in sorted(classes.items())
+        )
+
+    def _describe(self) -> str:
+        threshold = "a threshold for each class" if self.per_class else f"{self.threshold:.9g}"
+        return f"{threshold}, temperature={self.temperature:g}, idk={self.idk}"
 
     def _thresholds(self) -> Any:
         """The one threshold, or a list by class. There NaN stands for None, as not even inf reaches it."""
@@ -318,24 +355,34 @@ class BaseSelector(nn.Module):
         self._check_shape(tuple(logits.shape))
         return logits if self.score in VIEW_SCORES or logits.ndim == 2 else logits.movedim(self.class_dim, -1)
 
-    def _read(self, logits: Array, labels: Array | None) -> tuple[HeldOut, Tensor | None]:
-        """The outputs to fit or audit on, and for a view score all their views."""
+    def _read(
+        self, logits: Array, labels: Array | None, unseen: bool | None = None
+    ) -> tuple[HeldOut, Tensor | None]:
+        """The outputs to fit or audit on, and for a view score their views. `unseen` is None in a fit."""
         logits = in_class_order(logits, self.classes, self.idk)
         views = as_views(logits) if self.score in VIEW_SCORES else None
-        numbers = label_numbers(labels, self.classes, ignore_index=self.ignore_index)
+        numbers = label_numbers(
+            labels, self.classes, ignore_index=self.ignore_index, unseen=unseen is not None
+        )
+        if unseen is not None and numbers is not labels:
+            unseen = True
         originals = logits if views is None else views[0]
-        return HeldOut(originals, numbers, self.idk, self.kind, self.class_dim, self.ignore_index), views
+        return HeldOut(
+            originals, numbers, self.idk, self.kind, self.class_dim, self.ignore_index, unseen
+        ), views
 
     def _collector(self, backend: Backend) -> OutcomeCollector:
         return OutcomeCollector(self.score, self.temperature, backend)
 
-    def _collect(self, batches: Iterable[tuple[Array, Array | None]], backend: Backend) -> OutcomeCollector:
+    def _collect(
+        self, batches: Iterable[tuple[Array, Array | None]], backend: Backend, unseen: bool | None = None
+    ) -> OutcomeCollector:
         check_score(self.score, self.idk)
         collector = self._collector(backend)
         for number, (logits, labels) in enumerate(batches):
             try:
                 self._check_shape(tuple(np.shape(logits)))
-                collector.add(self._read(logits, labels)[0])
+                collector.add(self._read(logits, labels, unseen)[0])
             except ValueError as error:
                 raise ValueError(f"batch {number}: {error}") from error
         return collector

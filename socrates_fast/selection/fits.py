@@ -23,7 +23,7 @@ class UnreachableTarget(ValueError):
         message: The cause, and what it would take.
         more: About how many more rows it would take (samples, for tokens or pixels), or None if more are
             unlikely to help. It is kept as an attribute.
-        certifiable_risk: A round target that these rows do certify, or None. It is kept as an attribute.
+        certifiable_risk: A round risk or miss rate that these rows do certify, or None. It is an attribute.
     """
 
     def __init__(
@@ -89,6 +89,51 @@ class Fit:
     bound: float
     samples: int | None = None
     coverage_interval: tuple[float, float] | None = None
+
+    @property
+    def target(self) -> float | None:
+        """The certified rate, which here is `target_risk`."""
+        return self.target_risk
+
+
+@dataclass(frozen=True)
+class SetFit:
+    """What a set selector was asked for, and what it reached on the fitting rows, or on those of one class.
+
+    Attributes:
+        target_miss: The certified miss rate. Of targets by class, the largest.
+        delta: The chance, over the draw of the fitting rows, that the certificate is false.
+        n: The number of rows, tokens or pixels.
+        misses: How many of their sets lack the true class.
+        miss: `misses / n`. For tokens or pixels, the mean of that share over the samples.
+        bound: The upper limit of the true miss rate at `delta`. Of bounds by class, the largest.
+        accepted: How many sets have exactly one class.
+        errors: How many of those have the wrong one.
+        coverage: `accepted / n`.
+        risk: `errors / accepted`, or None if none is accepted. It is not certified.
+        mean_size: The mean number of classes in a set.
+        samples: For tokens or pixels, the number of samples that have any of these rows.
+        coverage_interval: For tokens or pixels, the interval that an audit compares coverage with.
+    """
+
+    target_miss: float
+    delta: float
+    n: int
+    misses: int
+    miss: float
+    bound: float
+    accepted: int
+    errors: int
+    coverage: float
+    risk: float | None
+    mean_size: float
+    samples: int | None = None
+    coverage_interval: tuple[float, float] | None = None
+
+    @property
+    def target(self) -> float:
+        """The certified rate, which here is `target_miss`."""
+        return self.target_miss
 
 
 def checked_delta(delta: float) -> float:

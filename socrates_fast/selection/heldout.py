@@ -24,13 +24,15 @@ class Piece(NamedTuple):
     outputs: Tensor
     labels: np.ndarray | None
     numbers: np.ndarray
+    unseen: np.ndarray | None = None
 
 
 @dataclass
 class HeldOut:
     """Outputs of shape (n, columns), or (samples, ...) with the classes on `class_dim`, and their labels.
 
-    Only one piece is ever copied, so the outputs may be a memory-mapped file.
+    Only one piece is ever copied, so the outputs may be a memory-mapped file. In an audit `unseen` says
+    whether labels beyond the classes are allowed. They then all become the number of classes.
     """
 
     outputs: Array
@@ -39,6 +41,7 @@ class HeldOut:
     kind: Kind
     class_dim: int = 1
     ignore_index: int | None = None
+    unseen: bool | None = None
     shape: tuple[int, ...] = field(init=False)
     """The shape that the labels must have."""
 
@@ -99,10 +102,8 @@ class HeldOut:
                 rows = rows.index_select(0, torch.from_numpy(kept).to(rows.device))
                 labels = None if labels is None else labels[kept]
                 numbers = numbers[kept]
-            if labels is not None and (outside := (labels < 0) | (labels >= self.classes)).any():
-                raise label_error(int(labels[outside][0]), int(numbers[outside][0]), self.classes, self.shape)
             if len(rows):
-                yield Piece(rows, labels, numbers)
+                yield Piece(rows, None, numbers) if labels is None else self._labelled(rows, labels, numbers)
 
     def scores(self, piece: Piece, names: list[str], temperature: float, backend: Backend) -> Scores:
         """Return a piece's scores, including those in `names`."""
@@ -125,6 +126,17 @@ class HeldOut:
         return as_logits(
             piece.outputs, idk=self.idk, kind=self.kind, numbers=piece.numbers, positions=self.shape
         )
+
+    def _labelled(self, rows: Tensor, labels: np.ndarray, numbers: np.ndarray) -> Piece:
+        beyond = labels >= self.classes
+        if (outside := (labels < 0) | (beyond & (not self.unseen))).any():
+            label = int(labels[outside][0])
+            error = label_error(label, int(numbers[outside][0]), self.classes, self.shape)
+            hint = "; for a class that the model lacks, pass unseen=True" * (
+                self.unseen is False and label > 0
+            )
+            raise ValueError(f"{error}{hint}")
+        return Piece(rows, labels.clip(max=self.classes), numbers, None if self.unseen is None else beyond)
 
     def _labels_in(self, box: tuple[slice, ...], numbers: np.ndarray) -> np.ndarray:
         assert self.labels is not None

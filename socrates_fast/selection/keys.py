@@ -51,6 +51,18 @@ def portable_scores(
     return scanned
 
 
+def class_keys(values: Tensor, scanned: Scores, *, idk: bool, kind: Kind, temperature: float) -> Tensor:
+    """Return the log-odds of every real class, over the last dimension, given the rows' scores."""
+    real = widened(values[..., :-1] if idk else values)
+    real = real.log() if kind == "probs" else real
+    prediction = scanned.prediction[..., None]
+    top_key = scanned.confidence_key[..., None]
+    shifted = (real - real.gather(-1, prediction)) / temperature
+    # Taking a class from the sum leaves at least the largest's 1, so only for the largest does it cancel.
+    others = 1 + (-top_key).exp() - shifted.exp()
+    return (shifted - others.log()).scatter(-1, prediction, top_key)
+
+
 def _pnorm_key(shifted: Tensor, is_top: Tensor) -> Tensor:
     """The key of max v / ‖v‖₅, given the real classes' logits minus their largest."""
     masked = shifted == -torch.inf

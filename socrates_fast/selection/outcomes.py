@@ -39,7 +39,9 @@ class Samples(NamedTuple):
 class Outcomes:
     """An entry for each row that counts, in order. Without `samples`, the rows are independent.
 
-    The fields after `correct` are None where they are not known. `accepted` is filled in by `decided_by`.
+    The fields after `correct` are None where they are not known. `accepted` is filled in by `decided_by`, and
+    `unseen` marks the rows of a class that the model lacks. Prediction sets also keep each row's true
+    `label`, the `size` of its set, and whether that `missed` the label.
     """
 
     key: np.ndarray
@@ -47,6 +49,10 @@ class Outcomes:
     prediction: Any = None
     samples: Samples | None = None
     accepted: Any = None
+    unseen: Any = None
+    label: Any = None
+    size: Any = None
+    missed: Any = None
 
     @classmethod
     def from_keys(cls, key: Array, correct: Array, name: str = "key") -> Self:
@@ -114,12 +120,12 @@ class Outcomes:
             fields["samples"] = self.samples._replace(sizes=sizes[sizes > 0])
         return replace(self, **fields)
 
-    def grouped_by(self, classes: np.ndarray) -> dict[int, Self]:
-        """Return the rows of each class that occurs in `classes`, which has an entry for each row."""
-        order = np.argsort(classes, kind="stable")
-        ordered = classes[order]
-        groups = np.split(order, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1)
-        return {int(classes[rows[0]]): self.take(rows) for rows in groups}
+    def split(self, by: np.ndarray, classes: int) -> list[Self]:
+        """Return the rows of each class, which may be none. `by` has each row's class number."""
+        order = np.argsort(by, kind="stable")
+        ends = np.searchsorted(by[order], np.arange(classes, dtype=by.dtype), side="right")
+        empty = self.take(order[:0])
+        return [self.take(rows) if len(rows) else empty for rows in np.split(order, ends)[:classes]]
 
 
 def confidence_key(confidence: Tensor) -> Tensor:

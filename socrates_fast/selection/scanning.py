@@ -69,7 +69,8 @@ def row_fields(key: Tensor, prediction: Tensor, piece: Piece) -> dict[str, Any]:
     """Return the fields that all outcomes have. Without labels, every row counts as right."""
     predicted = prediction.cpu().numpy()
     correct = predicted == (predicted if piece.labels is None else piece.labels)
-    return {"key": key.cpu().numpy(), "correct": correct, "prediction": predicted}
+    fields = {"key": key.cpu().numpy(), "correct": correct, "prediction": predicted}
+    return fields if piece.unseen is None else fields | {"unseen": piece.unseen}
 
 
 def voted_outcomes(

@@ -14,7 +14,7 @@ from socrates_fast.metrics import Array, Kind
 from socrates_fast.metrics.inputs import as_labels, as_tensor, check_count
 from socrates_fast.score_table import VIEW_SCORES, Score, ViewScore, check_score
 from socrates_fast.selection import stored
-from socrates_fast.selection.audit import Audit
+from socrates_fast.selection.audit import Audit, list_classes
 from socrates_fast.selection.base import BaseSelector, Decision
 from socrates_fast.selection.fits import Fit, Rates, Target
 from socrates_fast.selection.fitting import fit_thresholds, warn_unless_log_odds
@@ -32,7 +32,8 @@ class Selector(BaseSelector):
     """Accepts the inputs whose score is at or above a threshold. `Selector.fit` finds one that is certified.
 
     It is made of plain torch ops and has no parameters or buffers. So it runs on any device, survives
-    `.half()`, and goes through `torch.export` and ONNX with a dynamic batch size. Each argument is kept as an
+    `.half()`, and goes through `torch.export` and ONNX with a dynamic batch size. To save an exported model,
+    have it return `tuple(selector(logits))`, since torch stores no named tuple. Each argument is kept as an
     attribute.
 
     Args:
@@ -314,6 +315,19 @@ class Selector(BaseSelector):
         """
         return cls(**settings | fit_thresholds(cls(0.0, **settings), outcomes, target, per_class))
 
+    @property
+    def promise(self) -> str:
+        """What is certified, in a plain sentence."""
+        if self.fitted is None:
+            return "No error rate is certified."
+        if (coverage := self.fitted.target_coverage) is not None:
+            return (
+                f"No error rate is certified: the threshold is set to answer {100 * coverage:g}% of inputs."
+            )
+        never = list_classes([(label, self.class_name(label)) for label in self.uncertified])
+        exception = never and f"; it never answers {'class ' * (not self.classes)}{never}"
+        return f"{self._confidence()}, at most {self._shares('answers', 'for')} are wrong{exception}."
+
     def forward(self, logits: Tensor) -> Decision:
         """Decide on a model's outputs.
 
@@ -382,7 +396,12 @@ class Selector(BaseSelector):
         return Views(self.views or count or 25, flip=self.flip)
 
     def audit_scores(
-        self, confidence: Array, correct: Array | None = None, label: Array | None = None
+        self,
+        confidence: Array,
+        correct: Array | None = None,
+        label: Array | None = None,
+        *,
+        unseen: Array | None = None,
     ) -> Audit:
         """Check the certificate on new confidences.
 
@@ -390,6 +409,7 @@ class Selector(BaseSelector):
             confidence: Values in [0, 1] of shape (n,), or (samples, ...) for tokens or pixels.
             correct: Whether each prediction is right. Without it only coverage is checked.
             label: The predicted classes. Thresholds by class need them.
+            unseen: Whether each row is of a class that the model lacks. Such a row is never right.
 
         Returns:
             The `Audit`.
@@ -400,6 +420,11 @@ class Selector(BaseSelector):
         self._check_decides_by_confidence(label)
         right = np.ones(np.shape(confidence), bool) if correct is None else correct
         outcomes = Outcomes.from_scores(confidence, right)
+        if unseen is not None:
+            marked = as_tensor(unseen, "unseen").cpu().numpy() != 0
+            if correct is None or marked.shape != np.shape(confidence):
+                raise ValueError("unseen goes with correct, and must have the shape of the confidences")
+            outcomes = replace(outcomes, unseen=marked.ravel(), correct=outcomes.correct & ~marked.ravel())
         classes = self.columns - self.idk if self.columns else len(self.classes or ())
         if label is not None:
             classes = classes or int(as_tensor(label, "label").max()) + 1
@@ -418,8 +443,7 @@ class Selector(BaseSelector):
 
     def extra_repr(self) -> str:
         """Return the settings that `print` shows."""
-        threshold = "a threshold for each class" if self.per_class else f"{self.threshold:.9g}"
-        return f"{self.score} >= {threshold}, temperature={self.temperature:g}, idk={self.idk}"
+        return f"{self.score} >= {self._describe()}"
 
     def _reaches(self, key: Tensor, prediction: Tensor) -> Tensor:
         return key >= (self._table(key)[prediction] if self.per_class else self.threshold_key)

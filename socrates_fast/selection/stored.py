@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from socrates_fast.selection.fits import Fit
+from socrates_fast.selection.fits import Fit, SetFit
 from socrates_fast.storage import Content, Format
 
 
@@ -26,8 +26,15 @@ class Layout(NamedTuple):
             "per_class": list(by_class) or None,
         }
 
+    def describes(self, content: Any) -> bool:
+        """Whether `content` says that it is of this format."""
+        return isinstance(content, dict) and content.get("format") == self.format.name
+
     def build(self, selector_type: type, content: Any, path: str | Path) -> Any:
         """Return the selector that `content`, as read from `path`, describes."""
+        other, name = (SET_SELECTOR, "SetSelector") if self is SELECTOR else (SELECTOR, "Selector")
+        if other.describes(content):
+            raise ValueError(f"{path} holds a {name}; open it with {name}.load, or with load_selector")
         content = self.format.upgrade(content, path)
         try:
             return selector_type(**self._arguments(content))
@@ -69,6 +76,7 @@ _UPGRADES = (
 SELECTOR = Layout(
     Format("socrates-fast selector", _UPGRADES), (*_SHARED, "score", "views", "flip", "max_positions"), Fit
 )
+SET_SELECTOR = Layout(Format("socrates-fast set selector"), _SHARED, SetFit)
 
 
 def as_score(key: float) -> float:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
+from sklearn.metrics import roc_auc_score
 
 import socrates_fast as sf
 from experiments.certify import (
@@ -145,3 +146,35 @@ def test_each_class_is_audited_against_its_own_target():
         assert ("predicted class b" in audit.verdict) == bool(errors)
         assert selector.reordered([1, 0]).audit(logits.flip(1), 1 - labels).verdict == audit.verdict
     assert selector.audit(*rows(1000, 0)).status == "inconclusive"
+
+
+def test_rows_of_an_unseen_class_are_errors_where_accepted(selector):
+    logits, labels = joined(rows(90, 0, 10), rows(3, 0, 7))
+    labels[100:] = torch.tensor([2, 900] * 5)
+    audit = selector.audit(logits, labels, unseen=True)
+    expected = roc_auc_score(labels < 2, logits[:, 0])
+    assert (audit.errors, audit.unseen.n, audit.unseen.accepted) == (3, 10, 3)
+    assert audit.to_dict()["unseen"]["auroc"] == pytest.approx(expected)
+    assert "3 of 10 rows" in str(audit)
+    names = ["a"] * 100 + ["fox", "owl"] * 5
+    assert selector.audit(logits, names) == audit
+    assert selector.audit_batches([(logits[:50], labels[:50]), (logits[50:], names[50:])]) == audit
+    assert selector.audit_scores(logits.softmax(1)[:, 0], labels >= 0, labels * 0, unseen=labels > 1) == audit
+    assert selector.audit(logits[:100], labels[:100], unseen=True).unseen is None
+    assert selector.audit(logits[100:], names[100:]).unseen.auroc is None
+    with pytest.raises(ValueError, match=r"label 2 in row 100.*unseen=True"):
+        selector.audit(logits, labels)
+    with pytest.raises(ValueError, match="label -2 in row 100"):
+        selector.audit(logits, -labels, unseen=True)
+
+
+def test_ignored_labels_are_not_unseen_and_views_take_unseen_ones():
+    logits, labels = rows(4, 0)
+    selector = sf.Selector(0.0, idk=False, classes=["a", "b"], ignore_index=2)
+    for given in (["a", "2", "fox", "a"], [0, 2, 3, 0]):
+        audit = selector.audit(logits, given, unseen=True)
+        assert (audit.n, audit.unseen.n) == (3, 1)
+    over_views = sf.Selector(0.0, idk=False, score="min_gap")
+    assert (
+        over_views.audit(logits.expand(3, 4, 2), labels + torch.arange(4), unseen=True).unseen.accepted == 2
+    )

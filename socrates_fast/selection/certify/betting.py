@@ -23,15 +23,23 @@ _FACTORS_PER_LOG = 16
 
 def log_wealths(trials: np.ndarray, events: np.ndarray, rate: float, samples: Samples) -> np.ndarray:
     """Each bet's log-wealth, summed over the samples along the first axis. Those of further samples add."""
-    # Tuned for a level of 5%, with 2 ln 20 ≈ 6. They depend on the number of samples, and not on their data.
-    stakes = _LARGEST_STAKE * np.tanh(_BET_SCALES * math.sqrt(6 * (1 - rate) / (rate * samples.total)))
     gain = (rate * trials - events) / (samples.positions * (1 - rate))
     # Logarithms are slow, so each is taken of a product of several factors, too few to overflow.
     groups = np.zeros((_FACTORS_PER_LOG, -(-len(gain) // _FACTORS_PER_LOG), *gain.shape[1:]))
     groups.reshape(-1, *gain.shape[1:])[: len(gain)] = gain
-    return np.array([np.log((stake * groups + 1).prod(0)).sum(0) for stake in stakes])
+    return np.array([np.log((stake * groups + 1).prod(0)).sum(0) for stake in _stakes(rate, samples.total)])
 
 
 def evidence(wealths: np.ndarray) -> np.ndarray:
     """The logarithm of the bets' average wealth. The test passes at level δ where it reaches −ln δ."""
     return np.logaddexp.reduce(wealths, axis=0) - math.log(len(wealths))
+
+
+def flawless_evidence(samples: int, rate: float) -> float:
+    """The `evidence` of so many full samples without any event."""
+    return float(evidence(samples * np.log1p(_stakes(rate, samples) * rate / (1 - rate))))
+
+
+def _stakes(rate: float, samples: int) -> np.ndarray:
+    # Tuned for a level of 5%, with 2 ln 20 ≈ 6. They depend on the number of samples, and not on their data.
+    return _LARGEST_STAKE * np.tanh(_BET_SCALES * math.sqrt(6 * (1 - rate) / (rate * samples)))

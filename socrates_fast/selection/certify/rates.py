@@ -66,3 +66,12 @@ def risk_of(decided: Outcomes) -> Rate:
     """The errors among the accepted rows."""
     errors = decided.count(decided.accepted & ~decided.correct)
     return Rate(decided.count(decided.accepted), errors, decided.samples)
+
+
+def miss_of(decided: Outcomes) -> Rate:
+    """The rows whose set lacks their class. Of positions, each sample is one trial, which fails in part."""
+    misses = decided.count(decided.missed)
+    if decided.samples is None:
+        return Rate(decided.sizes, misses)
+    ones = np.ones_like(misses)
+    return Rate(ones, misses / decided.sizes, Samples(len(ones), 1, ones))

@@ -7,9 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
-from socrates_fast.selection.audit import Audit, ClassAudit, Status
-from socrates_fast.selection.certify.rates import ALARM_LEVEL, COVERAGE_LEVEL, Rate, coverage_of, risk_of
-from socrates_fast.selection.fits import Fit
+from socrates_fast.selection.audit import Audit, ClassAudit, Status, Unseen
+from socrates_fast.selection.certify.rates import (
+    ALARM_LEVEL,
+    COVERAGE_LEVEL,
+    Rate,
+    coverage_of,
+    miss_of,
+    risk_of,
+)
+from socrates_fast.selection.fits import Fit, SetFit
 from socrates_fast.selection.outcomes import Outcomes
 
 _HOLDS_LEVEL = 0.05
@@ -19,8 +26,8 @@ _INTERVAL_TAIL = 0.025
 class Certificate(NamedTuple):
     """What an audit needs of a selector. `class_targets` is None unless its thresholds go by class."""
 
-    fitted: Fit | None
-    class_fits: Sequence[Fit | None] | None
+    fitted: Fit | SetFit | None
+    class_fits: Sequence[Fit | SetFit | None] | None
     class_targets: Sequence[float | None] | None
     max_positions: int | None
 
@@ -30,39 +37,43 @@ def audit_decisions(
 ) -> Audit:
     """Audit rows on which a selector has decided. `names` has an entry for each class."""
     fitted = certificate.fitted
-    target = None if fitted is None else fitted.target_risk
+    target = None if fitted is None else fitted.target
+    of_sets = decided.size is not None
+    by_true_class = of_sets and labelled
     risk = risk_of(decided)
     classes = None if decided.prediction is None else _audit_classes(decided, certificate, names, labelled)
     status: Status | None = None
     if labelled and target is not None:
         found = {each.status for each in classes or ()} - {None}
         if certificate.class_targets is None:
-            found = {_status(risk, target, ALARM_LEVEL, certificate.max_positions)}
+            found = {_status(decided, target, ALARM_LEVEL, certificate.max_positions)}
         status = "violated" if "violated" in found else "holds" if found == {"holds"} else "inconclusive"
     return Audit(
         **_figures(decided, labelled, status),
         samples=decided.samples.total if decided.samples else None,
         interval=risk.interval(_INTERVAL_TAIL) if labelled and risk.trials.any() else None,
         error_rate=int(np.count_nonzero(~decided.correct)) / len(decided) if labelled else None,
-        target_risk=target,
+        target_risk=None if of_sets else target,
         fitted_coverage=None if fitted is None else fitted.coverage,
         shifted=None if fitted is None else _shifted(coverage_of(decided), fitted, certificate.class_fits),
         classes=classes,
+        unseen=_unseen(decided),
+        target_miss=target if of_sets else None,
+        miss_interval=miss_of(decided).interval(_INTERVAL_TAIL) if by_true_class else None,
+        by_true_class=by_true_class,
     )
 
 
 def _audit_classes(
     decided: Outcomes, certificate: Certificate, names: Sequence[str | None], labelled: bool
 ) -> list[ClassAudit]:
-    groups = decided.grouped_by(decided.prediction)
-    empty = decided.take(np.arange(0))
+    by = decided.label if labelled and decided.size is not None else decided.prediction
     classes = []
-    for label, name in enumerate(names):
-        group = groups.get(label, empty)
+    for label, (name, group) in enumerate(zip(names, decided.split(by, len(names)), strict=True)):
         target = certificate.class_targets[label] if certificate.class_targets else None
         status = None
         if labelled and target is not None:
-            status = _status(risk_of(group), target, ALARM_LEVEL / len(names), certificate.max_positions)
+            status = _status(group, target, ALARM_LEVEL / len(names), certificate.max_positions)
         classes.append(ClassAudit(label, name, target=target, **_figures(group, labelled, status)))
     return classes
 
@@ -71,6 +82,7 @@ def _figures(decided: Outcomes, labelled: bool, status: Status | None) -> dict[s
     """The fields that `Audit` and `ClassAudit` share."""
     accepted = int(np.count_nonzero(decided.accepted))
     errors = int(np.count_nonzero(decided.accepted & ~decided.correct))
+    has_misses = labelled and decided.size is not None
     return {
         "n": len(decided),
         "accepted": accepted,
@@ -79,10 +91,26 @@ def _figures(decided: Outcomes, labelled: bool, status: Status | None) -> dict[s
         "risk": errors / accepted if labelled and accepted else None,
         "violated": None if status is None else status == "violated",
         "status": status,
+        "misses": int(np.count_nonzero(decided.missed)) if has_misses else None,
+        "miss": miss_of(decided).observed if has_misses else None,
+        "mean_size": float(decided.size.mean()) if decided.size is not None and len(decided) else None,
     }
 
 
-def _status(rate: Rate, target: float, alarm_level: float, max_positions: int | None) -> Status:
+def _unseen(decided: Outcomes) -> Unseen | None:
+    if decided.unseen is None or not decided.unseen.any():
+        return None
+    unseen = np.sort(decided.key[decided.unseen])
+    known = decided.key[~decided.unseen]
+    known.sort()
+    # A tie is counted from one of the two sides, and so as a half.
+    not_above = sum(np.searchsorted(known, unseen, side).sum(dtype=float) for side in ("left", "right")) / 2
+    auroc = float(1 - not_above / len(known) / len(unseen)) if len(known) else None
+    return Unseen(len(unseen), int(np.count_nonzero(decided.accepted & decided.unseen)), auroc)
+
+
+def _status(decided: Outcomes, target: float, alarm_level: float, max_positions: int | None) -> Status:
+    rate = risk_of(decided) if decided.size is None else miss_of(decided)
     if not rate.trials.any():
         return "inconclusive"
     if rate.complement.is_below(1 - target, alarm_level):
@@ -93,12 +121,15 @@ def _status(rate: Rate, target: float, alarm_level: float, max_positions: int | 
     return "holds" if rate.is_below(target, _HOLDS_LEVEL) else "inconclusive"
 
 
-def _shifted(coverage: Rate, fitted: Fit, class_fits: Sequence[Fit | None] | None) -> bool:
+def _shifted(coverage: Rate, fitted: Fit | SetFit, class_fits: Sequence[Any] | None) -> bool:
     """Whether coverage differs from that of the fitting rows, which is an estimate too."""
     if coverage.samples is None and fitted.coverage_interval is None:
         n = coverage.trials.sum()
         now = coverage.events.sum()
-        luck = 0 if class_fits is None else _lucky_rows(fitted.n, class_fits)
+        # A set's threshold sits just under one fitting row, and so tilts the count by at most that row.
+        luck: float = len(class_fits or ())
+        if class_fits is not None and isinstance(fitted, Fit):
+            luck = _lucky_rows(fitted.n, class_fits)
         then = fitted.accepted + int(np.clip(now / n * fitted.n - fitted.accepted, -luck, luck))
         return bool(stats.fisher_exact([[now, n - now], [then, fitted.n - then]]).pvalue <= ALARM_LEVEL)
     low, high = coverage.interval(COVERAGE_LEVEL)

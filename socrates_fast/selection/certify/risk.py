@@ -26,7 +26,9 @@ def fit_classes(
     outcomes: Outcomes, targets: Sequence[Target], delta: float
 ) -> tuple[list[float | None], list[Fit | None], Fit]:
     """Return each predicted class's threshold key and fit, or None where it has none, and the pooled fit."""
-    groups = outcomes.grouped_by(outcomes.prediction)
+    groups = {
+        label: rows for label, rows in enumerate(outcomes.split(outcomes.prediction, len(targets))) if rows
+    }
     keys: list[float | None] = [None] * len(targets)
     fits: list[Fit | None] = [None] * len(targets)
     for label, group in groups.items():

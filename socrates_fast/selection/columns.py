@@ -1,1 +1,0 @@
-from socrates_fast.class_names import column_order as column_order  # MOVED
