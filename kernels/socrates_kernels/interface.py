@@ -19,6 +19,7 @@ MEAN, SUM, NONE = range(3)
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_COLUMNS = 2**30  # Column numbers are 32-bit; offsets are 64-bit.
 KEY_RANGE = (-12.0, 40.0)  # The keys that the ranking bins span; the end bins are open.
+EXACT_ENTRIES = 3  # Of a drawn row: the label, the rival and idk.
 LAST_ROW = 2**62  # A faulty row is stored as this minus its number, so that a maximum finds the first.
 FLAT = 2.0**-20  # The relative tolerance within which a mixed label's entry equals the floor.
 SUM_TOLERANCE = 0.01  # How far from 1 a mixed label, or a row of probabilities, may sum.
@@ -127,6 +128,14 @@ class Pending(NamedTuple):
     sums: Tensor  # (parts, 2): weighted loss, and weight. A weight of NaN marks a row out of range.
 
 
+class Drawn(NamedTuple):
+    """A sparse gradient. Entries of one column add up, and an unused entry is 0 in any column."""
+
+    columns: Tensor  # int32 (rows, draws + EXACT_ENTRIES)
+    values: Tensor  # float32, of that shape
+    floor: Tensor  # float32 (rows,): what smoothing adds to every real column, besides the entries.
+
+
 class ScoreSpec(NamedTuple):
     """The settings of `score_rows`. A faulty row is reported as `first_row` plus its position."""
 
@@ -224,11 +233,25 @@ class Kernels(Protocol):
         """`loss_forward` and the gradient in one pass. Does nothing and returns None if no faster."""
 
     def loss_backward(
-        self, logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec, out: Tensor
+        self, logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec, out: Tensor, cap: float = 0.0
     ) -> None:
         """Write the gradient to `out`, which is laid out as `fresh_like(logits)` and may be the logits.
 
-        The upstream is 0-D, or 1-D with any stride.
+        Two-dimensional logits whose rows are padded may be `out` too. The upstream is 0-D, or 1-D with any
+        stride. With a `cap`, the logits are those of `cap_logits`, and the gradient is taken through it.
+        """
+
+    def cap_logits(self, logits: Tensor, cap: float) -> None:
+        """Replace 2-D logits, whose rows are contiguous, with cap·tanh(logits / cap)."""
+
+    def draw_gradient(
+        self, logits: Tensor, saved: Tensor, uniform: Tensor, spec: LossSpec, out: Drawn
+    ) -> None:
+        """Fill `out` with an unbiased sample of the gradient of 2-D logits, for an upstream of 1.
+
+        The label, idk and the largest other column stay exact. The draws lie evenly along the running sum of
+        the remaining probabilities, in any order, from the row's float32 `uniform` in [0, 1). The labels are
+        not mixed.
         """
 
     def softmax_forward(self, logits: Tensor, temperature: float) -> Tensor:

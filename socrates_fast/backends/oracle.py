@@ -10,10 +10,21 @@ from socrates_fast import reference
 from socrates_fast.backends import oracle_scores
 from socrates_fast.loss_table import LOSSES
 from socrates_fast.reference import batch as steps
+from socrates_fast.reference.draws import draw_entries
 from socrates_fast.reference.formulas import Options
 from socrates_fast.rows import as_matrix
 from socrates_kernels import interface
-from socrates_kernels.interface import MEAN, NONE, SUM_TOLERANCE, Batch, LossSpec, Mixed, Pending, Tally
+from socrates_kernels.interface import (
+    MEAN,
+    NONE,
+    SUM_TOLERANCE,
+    Batch,
+    Drawn,
+    LossSpec,
+    Mixed,
+    Pending,
+    Tally,
+)
 
 # `saved` holds the factor of the reduction, then five values a row (t, the weight and three shares), each
 # with room for a float64. Two int32 labels a row follow.
@@ -94,7 +105,7 @@ class OracleKernels:
         return None
 
     def loss_backward(
-        self, logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec, out: Tensor
+        self, logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec, out: Tensor, cap: float = 0.0
     ) -> None:
         rows = interface.count_rows(logits)
         factor, values, numbers = _split_saved(saved, rows, torch.promote_types(logits.dtype, torch.float32))
@@ -108,7 +119,29 @@ class OracleKernels:
             )
             return _row_losses(as_matrix(z), labels, before[:, 0], weights[:, 0], spec)[0]
 
-        out.copy_(_gradient(losses, logits, (factor * upstream).expand(rows)))
+        z = steps.widened(logits)
+        gradient = _gradient(losses, z, (factor * upstream).expand(rows))
+        if cap:  # An ignored row may hold NaN.
+            gradient = gradient * (1 - (z / cap).square()).clamp(min=0).nan_to_num()
+        out.copy_(gradient)
+
+    def cap_logits(self, logits: Tensor, cap: float) -> None:
+        logits.copy_(cap * (steps.widened(logits) / cap).tanh())
+
+    def draw_gradient(
+        self, logits: Tensor, saved: Tensor, uniform: Tensor, spec: LossSpec, out: Drawn
+    ) -> None:
+        z = steps.widened(logits)
+        classes = z.shape[1] - spec.idk
+        _, values, numbers = _split_saved(saved, len(z), z.dtype)
+        gradient = torch.empty_like(z)
+        self.loss_backward(z, saved, z.new_ones(()), spec, gradient)
+        out.floor.copy_(-values[:, 1] * spec.smoothing / classes)
+        gradient[:, :classes] -= out.floor[:, None]
+        draws = out.values.shape[1] - interface.EXACT_ENTRIES
+        columns, entries = draw_entries(gradient, z, numbers[:, 0], spec.idk, uniform, draws)
+        out.columns.copy_(columns)
+        out.values.copy_(entries)
 
     def softmax_forward(self, logits: Tensor, temperature: float) -> Tensor:
         return reference.softmax(logits, temperature=temperature).contiguous()

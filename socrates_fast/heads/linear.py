@@ -1,45 +1,100 @@
-"""The logits of a linear head, a chunk of rows at a time: for the loss and the meter alike."""
+"""The head of a classifier or a language model: a linear layer, a chunk of rows at a time."""
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from socrates_fast.torch_private import has_own_memory
+from socrates_fast.heads.head import Chunk, Gradients, check_source, even_slices
+from socrates_kernels.interface import Kernels
 
 # At 50,000 classes this is 512 float32 rows. Half as many make the products up to a third slower.
 CHUNK_BYTES = 100 << 20
+# Half-precision products are fastest where sizes and strides are multiples of this. idk makes them odd.
+ALIGNMENT = 64
+# A half-precision product for the weight's gradient is made in blocks of this size, and added in float32.
+BLOCK_BYTES = 16 << 20
+# With fewer columns than this for each draw, the dense products are the cheaper ones.
+COLUMNS_PER_DRAW = 16
 
 
-class Head(NamedTuple):
-    """F.linear(hidden, weight, bias), with its products in `dtype`."""
+@dataclass
+class Linear:
+    """scale·F.linear(hidden, weight, bias) with its products in `dtype`, and then perhaps a soft cap."""
 
-    hidden: Tensor  # (rows, width)
+    name: ClassVar[str] = "linear"
+    class_dim: ClassVar[int] = -1
+    hidden: Tensor
     weight: Tensor
     bias: Tensor | None
     dtype: torch.dtype
+    scale: float
+    softcap: float
+    draws: int
+
+    @property
+    def sources(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.hidden, self.weight, self.bias
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.hidden.shape[:-1], self.weight.shape[0]
+
+    def chunks(
+        self, kernels: Kernels, labels: Tensor, ignore_index: int | None, gradients: Gradients | None = None
+    ) -> Iterator[Chunk]:
+        hidden = self.hidden.detach().reshape(len(labels), self.weight.shape[1])
+        weight = self.weight.detach().to(self.dtype)
+        bias = None if self.bias is None else self.bias.detach().to(self.dtype)
+        kept = _counted_rows(labels, ignore_index)
+        total = len(hidden if kept is None else kept)
+        # Each chunk passes over the weight and its gradient, so a large weight earns a quarter of the latter.
+        budget = max(CHUNK_BYTES, weight.numel())
+        parts = even_slices(total, budget // (len(weight) * self.dtype.itemsize))
+        if gradients is not None and (kept is not None or not parts):
+            for gradient in gradients[:1] if parts else gradients:
+                gradient.zero_()
+        if not parts:
+            return
+        padding = -len(weight) % ALIGNMENT if len(weight) > ALIGNMENT else 0
+        room = weight.new_empty(-(-total // len(parts)), len(weight) + padding)
+        for part in parts:
+            rows = part if kept is None else kept[part]
+            inputs = hidden[rows].to(self.dtype)
+            logits = room[: len(inputs), : len(weight)]
+            # With `out`, autocast leaves a product alone.
+            for block in _blocks(weight, len(weight)):
+                out = logits[:, block]
+                start = out if bias is None else bias[block]
+                beta = 0 if bias is None else self.scale
+                torch.addmm(start, inputs, weight[block].T, beta=beta, alpha=self.scale, out=out)
+            if self.softcap:
+                kernels.cap_logits(logits, self.softcap)
+            yield Chunk(rows, logits)
+            if gradients is not None:
+                _take_back(logits, inputs, weight, rows, gradients, first=not part.start)
 
 
-class Chunk(NamedTuple):
-    rows: slice | Tensor
-    hidden: Tensor
-    logits: Tensor  # The next chunk reuses their memory.
-
-
-def checked_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
+def checked_linear(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    draws: int | None = None,
+) -> Linear:
     """The head as `F.linear` would compute it here, under autocast or not."""
     parts = {"hidden": hidden, "weight": weight} | ({} if bias is None else {"bias": bias})
     for name, part in parts.items():
-        if not isinstance(part, Tensor) or not part.is_floating_point():
-            kind = part.dtype if isinstance(part, Tensor) else type(part).__name__
-            raise TypeError(f"{name} must be a floating-point tensor, not {kind}")
+        check_source(name, part)
         if part.device != hidden.device:
             raise ValueError(
                 f"hidden is on device {hidden.device}, but {name} on {part.device}; use .to(device)"
             )
-        if not torch.compiler.is_compiling() and not has_own_memory(part):
-            raise TypeError(f"{name} is a {type(part).__name__}; the fused head needs a plain local tensor")
     if weight.ndim != 2 or not hidden.ndim or hidden.shape[-1] != weight.shape[1]:
         raise ValueError(
             f"hidden has shape {tuple(hidden.shape)} and weight {tuple(weight.shape)}; they must be (..., D) "
@@ -49,6 +104,10 @@ def checked_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
         raise ValueError(
             f"bias has shape {tuple(bias.shape)}; expected ({len(weight)},), one for each output"
         )
+    for name, number in [("scale", scale), *([] if softcap is None else [("softcap", softcap)])]:
+        if isinstance(number, bool) or not isinstance(number, Real) or not 0 < number < math.inf:
+            raise ValueError(f"{name} is {number!r}; it must be a positive, finite number")
+    check_draws(draws)
 
     dtypes = [part.dtype for part in parts.values()]
     device = hidden.device.type
@@ -57,39 +116,55 @@ def checked_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
     if any(dtype != dtypes[0] for dtype in dtypes):
         found = ", ".join(f"{name} is {part.dtype}" for name, part in parts.items())
         raise ValueError(f"{found}; give them one dtype, or use autocast")
-    return Head(hidden.reshape(hidden.shape[:-1].numel(), weight.shape[1]), weight, bias, dtypes[0])
+    return Linear(hidden, weight, bias, dtypes[0], float(scale), float(softcap or 0), int(draws or 0))
 
 
-def cast(head: Head) -> Head:
-    """With the weight and the bias in the products' dtype, and all out of autograd's sight."""
-    bias = None if head.bias is None else head.bias.detach().to(head.dtype)
-    return Head(head.hidden.detach(), head.weight.detach().to(head.dtype), bias, head.dtype)
+def check_draws(draws: int | None) -> None:
+    if draws is not None and (isinstance(draws, bool) or not isinstance(draws, Integral) or draws < 1):
+        raise ValueError(f"draws is {draws!r}; it must be a positive integer, or None for the exact gradient")
 
 
-def counted_rows(labels: Tensor, ignore_index: int | None) -> Tensor | None:
+def _counted_rows(labels: Tensor, ignore_index: int | None) -> Tensor | None:
     """The rows that need a product, or None for all. Off the CPU, finding them would be a host sync."""
     if ignore_index is None or not labels.is_cpu or (counted := labels != ignore_index).all():
         return None
     return counted.nonzero()[:, 0]
 
 
-def logits_in_chunks(head: Head, kept: Tensor | None) -> Iterator[Chunk]:
-    """The `kept` rows of a `cast` head, in chunks of equal size."""
-    hidden, weight, bias, dtype = head
-    total = len(hidden if kept is None else kept)
-    if not total:
-        return
-    # Each chunk passes over the weight and its gradient, so a large weight earns a quarter of the latter.
-    budget = max(CHUNK_BYTES, weight.numel())
-    count = -(-total // max(1, budget // (len(weight) * dtype.itemsize)))
-    size = -(-total // count)
-    room = weight.new_empty(size, len(weight))
-    for start in range(0, total, size):
-        rows = slice(start, start + size) if kept is None else kept[start : start + size]
-        inputs = hidden[rows].to(dtype)
-        logits = room[: len(inputs)]
-        if bias is None:
-            torch.mm(inputs, weight.T, out=logits)
-        else:
-            torch.addmm(bias, inputs, weight.T, out=logits)
-        yield Chunk(rows, inputs, logits)
+def _blocks(weight: Tensor, most: int) -> list[slice]:
+    """The classes, for one product each. In half precision: aligned blocks of about `most`, then the rest."""
+    classes = len(weight)
+    if weight.element_size() > 2:
+        return [slice(0, classes)]
+    aligned = classes // ALIGNMENT
+    whole = [slice(ALIGNMENT * x.start, ALIGNMENT * x.stop) for x in even_slices(aligned, most // ALIGNMENT)]
+    return whole + [slice(ALIGNMENT * aligned, classes)] * bool(classes % ALIGNMENT)
+
+
+def _take_back(
+    gradient: Tensor, inputs: Tensor, weight: Tensor, rows: slice | Tensor, into: Gradients, *, first: bool
+) -> None:
+    """From the gradient of a chunk's logits to those of the sources."""
+    if into.source.numel():
+        terms = [
+            torch.mm(gradient[:, block], weight[block], out=inputs.new_empty(inputs.shape)).to(
+                into.source.dtype
+            )
+            for block in _blocks(weight, len(weight))
+        ]
+        into.source.view(-1, weight.shape[1])[rows] = sum(terms[1:], terms[0])
+    if into.weight.numel() and into.weight.dtype == gradient.dtype:
+        into.weight.addmm_(gradient.T, inputs, beta=0 if first else 1)
+    elif into.weight.numel():
+        for block in _blocks(weight, BLOCK_BYTES // (4 * weight.shape[1])):
+            product = torch.mm(gradient[:, block].T, inputs, out=weight.new_empty(weight[block].shape))
+            _add(into.weight[block], product, first)
+    if into.bias.numel():
+        _add(into.bias, torch.sum(gradient, 0, out=gradient.new_empty(len(weight))), first)
+
+
+def _add(total: Tensor, part: Tensor, first: bool) -> None:
+    if first:
+        total.copy_(part)
+    else:
+        total.add_(part)

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from socrates_fast.backends import Backend, check_backend
-from socrates_fast.heads.linear import checked_head
+from socrates_fast.heads.linear import checked_linear
+from socrates_fast.heads.upsampled import checked_upsampled
 from socrates_fast.loss_table import LOSSES
 from socrates_fast.losses.dispatch import MeterSink, fused_loss, head_loss
 from socrates_fast.losses.options import Options, make_spec, with_frozen_targets
@@ -108,6 +109,9 @@ class Criterion(ModuleWithOwnState):
         *,
         bias: Tensor | None = None,
         meter: MeterSink | None = None,
+        scale: float = 1.0,
+        softcap: float | None = None,
+        draws: int | None = None,
     ) -> Tensor:
         """Compute the loss of a linear layer's output, without ever holding those logits.
 
@@ -121,12 +125,18 @@ class Criterion(ModuleWithOwnState):
                 the labels' shape. Only a loss that stores targets reads it.
             bias: Its bias, of shape (C,).
             meter: A `Meter` to fill in the same pass, without the ignored and the non-finite rows.
+            scale: A positive factor on the logits.
+            softcap: Then the logits become softcap·tanh(logits / softcap). None leaves them uncapped.
+            draws: With a number such as 256, each row's gradient is an unbiased sample of that many entries,
+                which makes the backward products sparse. The loss stays exact. None gives the exact gradient,
+                and so does a head with fewer than 16 columns for each draw.
 
         Returns:
             A scalar, or with "none" a loss for each label. It is float32 for half-precision logits too.
 
         Raises:
-            ValueError: As for `forward`, or the dtypes differ outside autocast.
+            ValueError: As for `forward`; or the dtypes differ outside autocast; or `scale`, `softcap` or
+                `draws` is not positive; or `draws` meets mixed labels, or both a cap and smoothing.
 
         Example:
             >>> from socrates_fast import SocratesLoss
@@ -135,9 +145,47 @@ class Criterion(ModuleWithOwnState):
             >>> tokens = torch.randint(1000, (2, 7))
             >>> SocratesLoss(None).linear(hidden, head.weight, tokens, bias=head.bias).backward()
         """
-        head = checked_head(hidden, weight, bias)
+        head = checked_linear(hidden, weight, bias, scale, softcap, draws)
         targets, spec = self._step(hidden, index)
-        return head_loss(head, hidden.shape[:-1], labels, targets, index, spec, self._options, meter)
+        return head_loss(head, labels, targets, index, spec, self._options, meter)
+
+    def upsampled(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        index: Tensor | None = None,
+        *,
+        align_corners: bool = False,
+        meter: MeterSink | None = None,
+    ) -> Tensor:
+        """Compute the loss of a coarse map enlarged to the labels' size, without holding the large logits.
+
+        It equals the loss of `F.interpolate(logits, labels.shape[-2:], mode="bilinear")`. Half precision is
+        enlarged in float32.
+
+        Args:
+            logits: Of shape (N, C, h, w), whatever `class_dim` is.
+            labels: Class numbers of shape (N, H, W), or mixed labels of shape (N, C, H, W). H is at least h,
+                and W at least w.
+            index: Each row's running target: of shape (N,) for one a sample, as `WithIndex` gives it, or of
+                the labels' shape. Only a loss that stores targets reads it.
+            align_corners: As for `F.interpolate`.
+            meter: A `Meter` to fill in the same pass, without the ignored and the non-finite rows.
+
+        Returns:
+            A scalar, or with "none" a loss for each pixel of the labels.
+
+        Raises:
+            ValueError: As for `forward`, or the labels are smaller than the logits.
+
+        Example:
+            >>> from socrates_fast import SocratesLoss
+            >>> coarse = torch.randn(2, 20 + 1, 8, 8, requires_grad=True)
+            >>> SocratesLoss(None).upsampled(coarse, torch.randint(20, (2, 64, 64))).backward()
+        """
+        head = checked_upsampled(logits, labels, align_corners)
+        targets, spec = self._step(logits, index)
+        return head_loss(head, labels, targets, index, spec, self._options, meter)
 
     def set_epoch(self, epoch: int) -> None:
         """Begin an epoch. This calls `sync`, so every rank must call it.

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from socrates_fast.backends import backend_for, kernels, resolve, resolve_rows
 from socrates_fast.backends.call import Call, range_error, with_peaks
 from socrates_fast.heads import autograd as heads
-from socrates_fast.heads.linear import Head
+from socrates_fast.heads.head import Head, backend_of
 from socrates_fast.locks import lock_of
 from socrates_fast.losses import ops
 from socrates_fast.losses.autograd import AttachGradient, AttachSaved, stand_in_for
@@ -107,7 +107,6 @@ def stateless_loss(
 
 def head_loss(
     head: Head,
-    leading: tuple[int, ...],
     labels: Tensor,
     targets: Tensor | None,
     index: Tensor | None,
@@ -116,15 +115,10 @@ def head_loss(
     meter: MeterSink | None,
 ) -> Tensor:
     """The loss of the logits that a head makes."""
-    shape = (*leading, head.weight.shape[0])
-    device = head.hidden.device
-    positions = positions_of(shape, -1)
-    name = (
-        resolve(options.backend, head.hidden.new_empty(0, dtype=head.dtype))
-        if 0 not in positions
-        else "reference"
-    )
+    device = head.sources[0].device
+    positions = positions_of(head.shape, head.class_dim)
+    name = backend_of(head, options.backend)
     tally = None if meter is None else meter.tally_for_loss(device, spec.idk, spec.ignore_index)
-    layout = Layout(shape, -1, positions, head.dtype, device)
+    layout = Layout(head.shape, head.class_dim, positions, head.dtype, device)
     batch, spec = prepare(layout, labels, targets, index, spec, options, name)
     return heads.loss(head, Call(name, batch, positions, tally, spec))

@@ -48,7 +48,7 @@ def make_spec(rule: str, options: Options, **numbers: float) -> LossSpec:
             raise ValueError(f"{name} is {value}; it must be {expected}")
     return LossSpec(
         rule=rule,
-        idk=LOSSES[rule].idk,
+        idk=LOSSES[rule].oracle.idk,
         reduction=REDUCTIONS.index(options.reduction),
         ignore_index=options.ignore_index,
         smoothing=float(options.label_smoothing),

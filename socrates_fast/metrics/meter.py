@@ -9,14 +9,24 @@ import torch.distributed as dist
 from torch import Tensor
 
 from socrates_fast import ranks
-from socrates_fast.backends import Backend, oracle_scores
-from socrates_fast.heads import linear as chunks
+from socrates_fast.backends import Backend, kernels, oracle_scores
+from socrates_fast.heads.head import Head, backend_of
+from socrates_fast.heads.linear import checked_linear
+from socrates_fast.heads.upsampled import checked_upsampled
 from socrates_fast.locks import lock_of
 from socrates_fast.metrics.calibration import MAX_BINS
 from socrates_fast.metrics.curves import MAX_RESOLUTION, RiskCoverage
-from socrates_fast.metrics.inputs import Array, Kind, check_count, flat_labels
+from socrates_fast.metrics.inputs import (
+    Array,
+    Kind,
+    as_tensor,
+    check_count,
+    flat_labels,
+    warn_of_probabilities,
+)
 from socrates_fast.metrics.report import Report
 from socrates_fast.metrics.scan import Prepared, Scanner, tally_device
+from socrates_fast.rows import positions_of
 from socrates_fast.score_table import score_names
 from socrates_kernels.interface import LAST_ROW, ScoreSpec, Tally
 
@@ -24,14 +34,35 @@ _CPU = torch.device("cpu")
 
 
 class Meter:
-    """Counts rows into calibration bins, and into `resolution` bins of each score's key.
+    """Collects calibration and risk-coverage over many batches, in constant memory.
 
     On a GPU `update` causes no host sync, so a faulty row is reported by `compute`. On the CPU `update`
-    reports it, and leaves the meter as it was.
+    reports it, and leaves the meter as it was. Threads may share a meter.
 
-    A device gets its bins with its first batch. Name the `device` to have them from the start, which spares
-    `torch.compile` a second compilation, and a CUDA graph a warm-up.
+    Args:
+        idk: Whether the last column is an idk output.
+        bins: The number of calibration bins.
+        resolution: The number of bins of each score's key. More give tighter bounds on the AURC.
+        kind: "logits" or "probs".
+        temperature: What the logits are divided by.
+        backend: "auto", "triton", "cpu" or "reference".
+        device: Where the bins are from the start. Any other device gets its own with its first batch, which
+            costs `torch.compile` a second compilation, and a CUDA graph a warm-up.
+        process_group: The ranks that `sync` joins. By default, all.
+        class_dim: The dimension of the classes: 1 as in torch, or -1 for tokens.
+        ignore_index: Rows with this label are left out.
+
+    Raises:
+        ValueError: An option is out of range.
+
+    Example:
+        >>> meter = Meter(idk=False)
+        >>> meter.update(torch.tensor([[2.0, 0.0], [1.0, 0.0]]), torch.tensor([0, 1]))
+        >>> meter.compute().accuracy
+        0.5
     """
+
+    _got_probabilities: Tensor | None = None  # Whether the first rows, given as logits, look like them.
 
     def __init__(
         self,
@@ -61,9 +92,19 @@ class Meter:
         self._synced = self._zeros(_CPU)
 
     def update(self, logits: Array, labels: Array) -> None:
-        """Add a batch."""
+        """Add a batch.
+
+        Args:
+            logits: Of shape (N, C) or (N, C, ...), or with the classes at `class_dim`.
+            labels: Class numbers, in the logits' shape without `class_dim`.
+
+        Raises:
+            ValueError: The shapes do not fit, or on a CPU a row has no softmax or a label is out of range.
+        """
         prepared = self._scanner.prepare(logits, labels)
         tally = self._tally_on(prepared.outputs.device)
+        if not self._rows:
+            self._got_probabilities = self._scanner.suspect(prepared)
         with lock_of(tally):
             # Triton's interpreter adds the sound rows of a faulty batch, as a GPU does.
             interpreted = tally.words.is_cpu and self._scanner.backend == "triton"
@@ -78,32 +119,56 @@ class Meter:
             self._rows += math.prod(prepared.positions)
 
     def update_linear(
-        self, hidden: Tensor, weight: Tensor, labels: Array, *, bias: Tensor | None = None
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Array,
+        *,
+        bias: Tensor | None = None,
+        scale: float = 1.0,
+        softcap: float | None = None,
     ) -> None:
-        """`update(F.linear(hidden, weight, bias), labels)` with the classes last, a chunk at a time."""
-        if self._scanner.kind != "logits":
-            raise ValueError("a linear head gives logits, and this meter takes probabilities")
-        head = chunks.cast(chunks.checked_head(hidden, weight, bias))
-        flat = flat_labels(labels, (*hidden.shape[:-1], len(weight)), -1).to(hidden.device)
-        tally = self._tally_on(hidden.device)
-        waiting = self._zeros(tally.words.device)
-        first = self._rows
-        for rows, _, logits in chunks.logits_in_chunks(
-            head, chunks.counted_rows(flat, self._scanner.ignore_index)
-        ):
-            prepared = Prepared(logits, flat[rows], (len(logits),))
-            self._scanner.add(prepared, waiting, first)
-            if waiting.words.is_cpu and waiting.faults.any():
-                own = LAST_ROW - int(waiting.faults.max()) - first
-                number = own + rows.start if isinstance(rows, slice) else int(rows[own])
-                raise self._scanner.fault_in(waiting, prepared, own, number, hidden.shape[:-1])
-            first += len(logits)
-        with lock_of(tally):
-            tally.add(waiting)
-            self._rows += len(flat)
+        """Add a linear layer's output, without ever holding those logits.
+
+        Args:
+            hidden: The layer's input, of shape (..., D).
+            weight: Its weight, of shape (C, D).
+            labels: Class numbers, of shape (...).
+            bias: Its bias, of shape (C,).
+            scale: A positive factor on the logits.
+            softcap: Then the logits become softcap·tanh(logits / softcap). None leaves them uncapped.
+
+        Raises:
+            ValueError: As for `update`, or `scale` or `softcap` is not positive and finite.
+        """
+        self._update_head(checked_linear(hidden, weight, bias, scale, softcap), labels)
+
+    def update_upsampled(self, logits: Tensor, labels: Array, *, align_corners: bool = False) -> None:
+        """Add a coarse map, enlarged bilinearly to the labels' size, without holding the large logits.
+
+        Args:
+            logits: Of shape (N, C, h, w), whatever `class_dim` is.
+            labels: Class numbers, of shape (N, H, W).
+            align_corners: As for `F.interpolate`.
+
+        Raises:
+            ValueError: As for `update`, or the labels are smaller than the logits.
+        """
+        labels = as_tensor(labels, "labels")
+        self._update_head(checked_upsampled(logits, labels, align_corners), labels)
 
     def merge(self, other: "Meter") -> Self:
-        """Add the rows of a meter with the same settings."""
+        """Add the rows of another meter.
+
+        Args:
+            other: A meter with the same settings. It is unchanged.
+
+        Returns:
+            This meter.
+
+        Raises:
+            ValueError: The settings differ.
+        """
         self._check_alike(other._settings())
         for device, tally in list(other._own.items()):
             with lock_of(own := self._tally_on(device)):
@@ -117,9 +182,10 @@ class Meter:
         for tally in (self._synced, *self._own.values()):
             tally.words.zero_()
         self._rows = 0
+        self._got_probabilities = None
 
     def sync(self) -> None:
-        """Give every rank the rows of all. This is a collective, and no other call communicates."""
+        """Give every rank the rows of all. This is a collective, so every rank must call it."""
         if ranks.world_size(self._group) == 1:
             return
         # Bins of another size would hang the collective, and bins of another meaning would be added silently.
@@ -132,7 +198,14 @@ class Meter:
             tally.words.zero_()
 
     def compute(self) -> Report:
-        """The report so far. It is marked as binned, and has None for what needs every row."""
+        """Report on the rows so far.
+
+        Returns:
+            A `Report` that is marked as binned, and has None for what needs every row.
+
+        Raises:
+            ValueError: There are no rows, or a GPU met a faulty one.
+        """
         tally = self._sum([self._synced, *self._own.values()])
         no_softmax, bad_label = tally.faults.tolist()
         if bad_label:
@@ -142,13 +215,21 @@ class Meter:
             raise ValueError(f"row {LAST_ROW - no_softmax} has a NaN or {other}")
         if not tally.counts.any():
             raise ValueError("the meter has seen no rows")
+        if self._got_probabilities:
+            warn_of_probabilities()
         curves: dict[str, RiskCoverage] = {
             x: RiskCoverage.from_tally(tally, x) for x in score_names(self.idk)
         }
         return Report.from_tally(tally, curves, self._scanner)
 
     def tally_for_loss(self, device: torch.device, idk: bool, ignore_index: int | None = None) -> Tally:
-        """The bins that a loss's forward kernel fills."""
+        """Return the bins that a loss's kernel fills. The losses call this.
+
+        Args:
+            device: That of the logits.
+            idk: Whether the loss has an idk column.
+            ignore_index: That of the loss.
+        """
         scanner = self._scanner
         if idk != self.idk or scanner.kind != "logits" or scanner.temperature != 1:
             raise ValueError(
@@ -162,10 +243,40 @@ class Meter:
         return self._tally_on(device)
 
     def update_by_oracle(self, logits: Tensor, labels: Tensor, ignore_index: int) -> None:
-        """Add 2-D logits as a loss would, without ignored and non-finite rows, but by the oracle."""
+        """Add a batch as a loss would, but by the oracle: for checking the kernels.
+
+        Args:
+            logits: Of shape (N, C). Non-finite rows are left out.
+            labels: Of shape (N,).
+            ignore_index: Rows with this label are left out.
+        """
         logits = logits.detach()
         counted = (labels != ignore_index) & oracle_scores.has_softmax(logits, self.idk)
         oracle_scores.add_rows(logits, labels, ScoreSpec(self.idk), self._tally_on(logits.device), counted)
+
+    def _update_head(self, head: Head, labels: Array) -> None:
+        scanner = self._scanner
+        if scanner.kind != "logits":
+            raise ValueError("a head gives logits, and this meter takes probabilities")
+        device = head.sources[0].device
+        positions = positions_of(head.shape, head.class_dim)
+        flat = flat_labels(labels, head.shape, head.class_dim).to(device)
+        tally = self._tally_on(device)
+        waiting = self._zeros(tally.words.device)
+        first = self._rows
+        for rows, logits in head.chunks(
+            kernels(backend_of(head, scanner.backend)), flat, scanner.ignore_index
+        ):
+            prepared = Prepared(logits, flat[rows], (len(logits),))
+            scanner.add(prepared, waiting, first)
+            if waiting.words.is_cpu and waiting.faults.any():
+                own = LAST_ROW - int(waiting.faults.max()) - first
+                number = own + rows.start if isinstance(rows, slice) else int(rows[own])
+                raise scanner.fault_in(waiting, prepared, own, number, positions)
+            first += len(logits)
+        with lock_of(tally):
+            tally.add(waiting)
+            self._rows += len(flat)
 
     def _settings(self) -> str:
         scanner = self._scanner

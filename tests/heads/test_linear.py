@@ -29,25 +29,25 @@ def head(device):
     return *(torch.randn(shape, device=device, requires_grad=True) for shape in shapes), labels
 
 
-def both_ways(make, hidden, weight, bias, labels, index=None, scale=1.0):
-    """The loss, the gradients, the targets and the meter's figures: fused, then on the whole logits."""
-    for fused in (True, False):
-        criterion = make()
-        meter = sf.Meter(idk=not isinstance(criterion, sf.FocalLoss))
-        if fused:
-            loss = criterion.linear(hidden, weight, labels, index, bias=bias, meter=meter)
-        else:
-            loss = criterion(F.linear(hidden, weight, bias), labels, index, meter=meter)
-        upstream = scale * torch.linspace(0.5, 1, loss.numel(), device=loss.device).view(loss.shape)
-        sources = [each for each in (hidden, weight, bias) if each is not None and each.requires_grad]
-        report = meter.compute()
-        state = [criterion.targets] if hasattr(criterion, "targets") else []
-        yield (
-            loss,
-            *torch.autograd.grad(loss, sources, upstream),
-            *state,
-            torch.tensor([report.n, report.nll]),
+def whole_logits(hidden, weight, bias, scale=1.0, softcap=None):
+    logits = scale * F.linear(hidden, weight, bias)
+    return logits if softcap is None else softcap * (logits / softcap).tanh()
+
+
+@pytest.fixture
+def both_ways(results):
+    """The `results` fused, and then on the whole logits."""
+
+    def run(make, hidden, weight, bias, labels, index=None, loss_scale=1.0, **options):
+        ways = (
+            lambda loss, meter: loss.linear(hidden, weight, labels, index, bias=bias, meter=meter, **options),
+            lambda loss, meter: loss(
+                whole_logits(hidden, weight, bias, **options), labels, index, meter=meter
+            ),
         )
+        return [results(make(), way, (hidden, weight, bias), loss_scale) for way in ways]
+
+    return run
 
 
 @each_backend
@@ -61,7 +61,7 @@ def both_ways(make, hidden, weight, bias, labels, index=None, scale=1.0):
     ],
     ids=["positions", "samples", "no targets", "weighted"],
 )
-def test_it_equals_the_unchunked_loss(backend, device, head, make, index):
+def test_it_equals_the_unchunked_loss(both_ways, backend, device, head, make, index):
     if index == "same in two chunks" and device != "cpu":
         index = "samples"  # Of equal indices a GPU keeps any one.
     index = {"same in two chunks": torch.arange(12).view(3, 4) % 5, "samples": torch.tensor([4, 0, 2])}.get(
@@ -86,12 +86,56 @@ def test_mixed_labels_and_a_tied_weight(backend, head):
 
 @each_backend
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.bfloat16, 1.6e-2)], ids=str)
-def test_under_autocast_and_a_loss_scale(backend, device, head, dtype, tolerance):
+def test_under_autocast_and_a_loss_scale(both_ways, backend, device, head, dtype, tolerance):
     """Each side rounds its products in its own order, so they may differ by twice the tolerance."""
     with torch.autocast(device, dtype):
-        fused, whole = both_ways(lambda: sf.GamblersLoss(class_dim=-1, backend=backend), *head, scale=1024.0)
+        fused, whole = both_ways(
+            lambda: sf.GamblersLoss(class_dim=-1, backend=backend), *head, loss_scale=1024.0
+        )
     assert [each.dtype for each in fused] == [each.dtype for each in whole]
     assert max(map(relative_error, fused, whole)) < tolerance
+
+
+@pytest.mark.parametrize("outputs", [7, 203])
+@pytest.mark.parametrize("options", [{"variant": "authors"}, {"reduction": "none", "label_smoothing": 0.1}])
+def test_a_scale_and_a_cap(both_ways, backend, device, head, outputs, options):
+    hidden, _, _, labels = head
+    weight = torch.randn(outputs, WIDTH, device=device, requires_grad=True)
+    bias = torch.randn(outputs, device=device).index_fill(0, torch.tensor(6, device=device), -torch.inf)
+
+    def make():
+        return sf.SocratesLoss(None, class_dim=-1, backend=backend, **options)
+
+    assert_close(*both_ways(make, hidden[:2], weight, bias, labels[:2], scale=1.5, softcap=2.0))
+
+
+def test_a_cap_far_above_the_logits_changes_nothing(backend, device, head):
+    criterion = sf.FocalLoss(backend=backend)
+    assert_close(*(criterion.linear(head[0], head[1], head[3], softcap=cap) for cap in (1e5, None)))
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": 0.5, "softcap": 4.0}])
+def test_half_precision_in_aligned_blocks(monkeypatch, both_ways, options):
+    """Three aligned blocks and the rest, of which none is as large as the weight."""
+    monkeypatch.setattr(linear, "CHUNK_BYTES", 5 * 203 * 2)
+    monkeypatch.setattr(linear, "BLOCK_BYTES", 64 * WIDTH * 4)
+    head = [torch.randn(shape).bfloat16().requires_grad_() for shape in ((12, WIDTH), (203, WIDTH), (203,))]
+    products = []
+    counted = {torch.ops.aten.mm: lambda a, b, **_: products.append((a[0], b[1])) or 0}
+    with FlopCounterMode(display=False, custom_mapping=counted):
+        fused, whole = both_ways(sf.GamblersLoss, *head, torch.arange(190, 202), **options)
+    assert max(map(relative_error, fused, whole)) < 1.6e-2
+    assert products.count((64, WIDTH)) == 9
+    assert products.count((203, WIDTH)) == 1  # That of the unfused head.
+
+
+def test_a_loss_for_each_row_of_a_frozen_head_takes_two_products(both_ways, head):
+    hidden, weight, bias, labels = head
+    frozen = hidden, weight.detach(), bias.detach(), labels
+    assert_close(*both_ways(lambda: sf.GamblersLoss(class_dim=-1, reduction="none"), *frozen, scale=2.0))
+    with FlopCounterMode(display=False) as counter:
+        sf.GamblersLoss(reduction="none").linear(hidden, weight.detach(), labels).sum().backward()
+    assert counter.get_total_flops() == 2 * 2 * 10 * WIDTH * OUTPUTS
 
 
 def test_a_float16_gradient_is_rounded_after_the_loss_scale():
@@ -206,8 +250,8 @@ def test_the_cause_is_named(change, message):
 def test_a_meter_takes_a_head_too(backend, device, head):
     hidden, weight, bias, labels = head
     fused, whole = (sf.Meter(idk=True, class_dim=-1, ignore_index=-100, backend=backend) for _ in range(2))
-    fused.update_linear(hidden, weight, labels, bias=bias)
-    whole.update(F.linear(hidden, weight, bias), labels)
+    fused.update_linear(hidden, weight, labels, bias=bias, scale=2.0, softcap=3.0)
+    whole.update(whole_logits(hidden, weight, bias, 2.0, 3.0), labels)
     if device == "cpu":
         labels[-1, -1] = 9
         with pytest.raises(ValueError, match=r"label 9 in position \(2, 3\)"):

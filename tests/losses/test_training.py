@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import socrates_fast as sf
 from socrates_fast.backends.call import Call, flattened
-from socrates_fast.heads import autograd as head
+from socrates_fast.heads.autograd import OPS
 from socrates_fast.losses import ops
 from socrates_fast.losses.options import Options, make_spec
 from socrates_fast.losses.softmax import softmax_backward, softmax_forward
@@ -198,7 +198,12 @@ def test_opcheck(backend, device):
     full = Batch(labels, torch.rand(4, device=device), torch.rand(6, device=device), labels + 1)
     learnt = logits.clone().requires_grad_()
     checked = set()
-    layer = logits, torch.randn(5, 5, device=device), None, torch.float32, [True, True, False]
+    linear = logits, torch.randn(20, 5, device=device), None, torch.float32, 2.0, 3.0, 0
+    upsampled = torch.randn(1, 5, 1, 2, device=device), torch.float32, 2, 2, False
+    heads = {
+        "linear": [*linear, "at once", [True, True, False]],
+        "upsampled": [*upsampled, "at once", [True, False, False]],
+    }
 
     def check(op, *arguments):
         torch.library.opcheck(op, arguments)
@@ -208,11 +213,15 @@ def test_opcheck(backend, device):
         spec = make_spec("socrates", Options(reduction=reduction), gamma=2, momentum=0.9)
         call = flattened(Call(backend, batch, (4,), counts, spec))
         check(ops.loss_forward, logits, *call)
-        check(head.head_forward, *layer, *call)
+        for name, head in heads.items():
+            check(OPS[name].forward, *head, *call)
     loss, saved = ops.loss_forward(logits, *call)
     check(ops.attach_loss, learnt, loss, saved, backend, *spec)
     check(ops.loss_backward, logits, saved, torch.rand_like(loss), backend, *spec)
-    check(head.head_backward, torch.rand_like(loss), *layer, *call)
+    for name, head in heads.items():
+        head[-2] = "again"
+        _, _, *kept = OPS[name].forward(*head, *call)
+        check(OPS[name].backward, torch.rand_like(loss), kept, *head, *call)
     check(softmax_forward, learnt, 2.0, backend)
     check(softmax_backward, logits, torch.rand_like(logits), 2.0, backend)
     assert checked == {

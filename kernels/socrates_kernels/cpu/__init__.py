@@ -13,6 +13,7 @@ from socrates_kernels.interface import (
     FIELDS,
     NONE,
     Batch,
+    Drawn,
     LossSpec,
     Mixed,
     OutOfRange,
@@ -98,10 +99,18 @@ class CpuKernels:
         return loss, gradient
 
     def loss_backward(
-        self, logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec, out: Tensor
+        self, logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec, out: Tensor, cap: float = 0.0
     ) -> None:
         stride = upstream.stride(0) if upstream.ndim else 0
-        self.native.loss_backward(logits, saved, upstream, stride, spec, out, get_num_threads())
+        self.native.loss_backward(logits, saved, upstream, stride, spec, out, cap, get_num_threads())
+
+    def cap_logits(self, logits: Tensor, cap: float) -> None:
+        self.native.cap_logits(logits, cap, get_num_threads())
+
+    def draw_gradient(
+        self, logits: Tensor, saved: Tensor, uniform: Tensor, spec: LossSpec, out: Drawn
+    ) -> None:
+        self.native.draw_gradient(logits, saved, uniform, spec, out, get_num_threads())
 
     def softmax_forward(self, logits: Tensor, temperature: float) -> Tensor:
         probabilities = fresh_like(logits)

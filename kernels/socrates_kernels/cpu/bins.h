@@ -1,11 +1,6 @@
 // The bins that the metrics fill.
 #pragma once
-#include <mutex>
-
 #include "score_rules.h"
-
-// Python threads may share a meter, and the kernels run without the interpreter lock.
-inline std::mutex tally_lock;
 
 // One thread's private bins. `commit` adds them to the tally, once every row is known to be valid.
 class alignas(64) Bins {
@@ -128,7 +123,6 @@ class alignas(64) Bins {
   }
 
   void commit() const {
-    std::lock_guard guard(tally_lock);
     for (int i = 0; i < 3; i++) tally.totals()[i] += totals[i].total();
     const Cell* cell = cells.data();
     for (int part = 0; part < 4; part++) {

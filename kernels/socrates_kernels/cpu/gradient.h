@@ -189,3 +189,21 @@ void loss_backward(const Matrix<const T>& logits, const float* saved, Upstream u
     });
   });
 }
+
+// Call visit(reader, row, its gradient in lane 0) for each row. Each thread has its own copy of `visit`.
+template <class T, class Visit>
+void for_each_saved_row(const Matrix<const T>& logits, const float* saved, Upstream upstream, const LossSpec& spec,
+                        int threads, const Visit& visit) {
+  const int64_t rows = logits.rows;
+  const float reduction = saved[count_planes(spec) * rows];
+  for_each_slice(rows, count_slices(rows, logits.columns, threads), threads, [&](int, int64_t begin, int64_t end) {
+    RowReader<T> reader(logits);
+    Visit own = visit;
+    for (int64_t row = begin; row < end; row++) {
+      const Floats factor = splat(upstream.values[row * upstream.stride] * reduction);
+      RowGradient g;
+      restore_tile(saved + row, rows, 1, &factor, spec, &g);
+      own(reader, row, g);
+    }
+  });
+}

@@ -11,6 +11,7 @@ constexpr double KEY_LOW = -12;
 constexpr double KEY_HIGH = 40;
 constexpr double FLAT = 0x1p-20;
 constexpr double SUM_TOLERANCE = 0.01;
+constexpr int EXACT_ENTRIES = 3;
 constexpr int64_t LAST_ROW = int64_t(1) << 62;
 
 #define FIELD(name) visit(#name, name)
@@ -96,6 +97,19 @@ struct Pending {
   void fields(Visit& visit) {
     FIELD(moved);
     FIELD(sums);
+  }
+};
+
+struct Drawn {
+  int32_t* columns;
+  Counted<float> values;
+  float* floor;
+
+  template <class Visit>
+  void fields(Visit& visit) {
+    FIELD(columns);
+    FIELD(values);
+    FIELD(floor);
   }
 };
 

@@ -5,7 +5,9 @@
 
 #include <string>
 
+#include "cap.h"
 #include "curve.h"
+#include "draw.h"
 #include "loss.h"
 #include "mixed.h"
 #include "softmax.h"
@@ -101,9 +103,31 @@ PyObject* loss_backward(Arguments& a) {
   const Upstream upstream{a.take<const float*>("upstream"), a.take<int64_t>("upstream_stride")};
   const auto spec = a.take<LossSpec>("spec");
   const auto out = a.take<View>("out");
+  const auto cap = float(a.take<double>("cap"));
   run_on(a, view, [&](auto logits, int threads) {
-    ::loss_backward(logits, saved, upstream, spec, Matrix<Element<decltype(logits)>>(out), threads);
+    const Matrix<Element<decltype(logits)>> gradient(out);
+    if (cap > 0) capped_backward(logits, saved, upstream, spec, cap, gradient, threads);
+    else ::loss_backward(logits, saved, upstream, spec, gradient, threads);
   });
+  Py_RETURN_NONE;
+}
+
+PyObject* cap_logits(Arguments& a) {
+  const auto view = a.take<View>("logits");
+  const auto cap = float(a.take<double>("cap"));
+  run_on(a, view, [&](auto logits, int threads) {
+    ::cap_logits(logits, cap, Matrix<Element<decltype(logits)>>(view), threads);
+  });
+  Py_RETURN_NONE;
+}
+
+PyObject* draw_gradient(Arguments& a) {
+  const auto view = a.take<View>("logits");
+  const auto saved = a.take<const float*>("saved");
+  const auto uniform = a.take<const float*>("uniform");
+  const auto spec = a.take<LossSpec>("spec");
+  const auto out = a.take<Drawn>("out");
+  run_on(a, view, [&](auto logits, int threads) { ::draw_gradient(logits, saved, uniform, spec, out, threads); });
   Py_RETURN_NONE;
 }
 
@@ -197,10 +221,10 @@ PyObject* describe(PyObject*, PyObject*) {
   for (const Rule& rule : RULES) rules += (rules.empty() ? "" : ",") + std::string(rule.name);
 #define NAMES(Struct) #Struct, field_names<Struct>().c_str()
 #define NUMBER(name) #name, double(name)
-  return Py_BuildValue("(s{ssssssssssssss}{sdsdsdsdsdsdsdsdsd})", rules.c_str(), NAMES(LossSpec), NAMES(Batch),
-                       NAMES(Mixed), NAMES(Pending), NAMES(ScoreSpec), NAMES(Tally), NAMES(Fields), NUMBER(MEAN),
-                       NUMBER(SUM), NUMBER(NONE), NUMBER(KEY_LOW), NUMBER(KEY_HIGH), NUMBER(FLAT),
-                       NUMBER(SUM_TOLERANCE), NUMBER(LAST_ROW), NUMBER(BLOCK));
+  return Py_BuildValue("(s{ssssssssssssssss}{sdsdsdsdsdsdsdsdsdsd})", rules.c_str(), NAMES(LossSpec), NAMES(Batch),
+                       NAMES(Mixed), NAMES(Pending), NAMES(Drawn), NAMES(ScoreSpec), NAMES(Tally), NAMES(Fields),
+                       NUMBER(MEAN), NUMBER(SUM), NUMBER(NONE), NUMBER(KEY_LOW), NUMBER(KEY_HIGH), NUMBER(FLAT),
+                       NUMBER(SUM_TOLERANCE), NUMBER(LAST_ROW), NUMBER(EXACT_ENTRIES), NUMBER(BLOCK));
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
@@ -227,6 +251,8 @@ PyMODINIT_FUNC INIT(MODULE)() {
       METHOD(loss_rows),
       METHOD(commit),
       METHOD(loss_backward),
+      METHOD(cap_logits),
+      METHOD(draw_gradient),
       METHOD(saved_planes),
       METHOD(read_mixed),
       METHOD(softmax_forward),
@@ -240,9 +266,6 @@ PyMODINIT_FUNC INIT(MODULE)() {
   };
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "socrates_kernels.cpu", nullptr, 0, methods, {}, {}, {}, {}};
   if (!names.load()) return nullptr;
-  pthread_atfork(nullptr, nullptr, [] {
-    forked = true;
-    new (&tally_lock) std::mutex;
-  });
+  pthread_atfork(nullptr, nullptr, [] { forked = true; });
   return PyModuleDef_Init(&definition);
 }
