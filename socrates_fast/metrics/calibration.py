@@ -18,7 +18,15 @@ _ROUNDED_ONE = 1.001  # Saved probabilities often exceed 1 by their rounding.
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """Per bin: the rows, the right ones among them, and their summed confidence."""
+    """How well confidence matches accuracy, in equal bins of confidence that are closed on the right.
+
+    `calibration` and `from_scores` make one. Every array has an entry for each bin.
+
+    Attributes:
+        count: The number of rows.
+        right: The number of rows whose prediction is right.
+        total_confidence: The sum of the rows' confidences.
+    """
 
     count: np.ndarray
     right: np.ndarray
@@ -26,7 +34,23 @@ class Calibration:
 
     @classmethod
     def from_scores(cls, confidence: Array, correct: Array, bins: int = 15) -> Self:
-        """From each row's confidence in [0, 1], and whether its prediction is right."""
+        """Measure calibration from confidences alone.
+
+        Args:
+            confidence: Each row's confidence in [0, 1], of shape (rows,).
+            correct: Whether each row's prediction is right, of shape (rows,).
+            bins: The number of equal calibration bins, at most 10,000.
+
+        Returns:
+            The filled bins.
+
+        Raises:
+            ValueError: If there are no rows, the shapes differ, or a confidence is NaN or outside [0, 1].
+
+        Example:
+            >>> Calibration.from_scores([0.75, 0.75], [True, False]).ece
+            0.25
+        """
         check_count("bins", bins, 1, MAX_BINS)
         values, outcomes = (tensor.cpu() for tensor in as_scored(confidence, correct, "confidence"))
         if (outside := (values < 0) | (values > _ROUNDED_ONE)).any():
@@ -36,7 +60,17 @@ class Calibration:
 
     @classmethod
     def from_rows(cls, confidence: Tensor, correct: Tensor, bins: int, slack: float = 0.0) -> Self:
-        """`from_scores` of CPU tensors that need no check, with a tally's `slack` at the edges."""
+        """Do what `from_scores` does, for CPU tensors and without checking them.
+
+        Args:
+            confidence: Each row's confidence in [0, 1], of shape (rows,).
+            correct: Whether each row's prediction is right, of shape (rows,).
+            bins: The number of equal calibration bins, at most 10,000.
+            slack: A confidence this little above a bin's edge, relatively, counts as on the edge.
+
+        Returns:
+            The filled bins.
+        """
         place = bin_of(confidence, bins, slack).numpy()
         return cls(
             np.bincount(place, minlength=bins),
@@ -46,11 +80,21 @@ class Calibration:
 
     @classmethod
     def from_tally(cls, tally: Tally, convention: int = 0) -> Self:
+        """Read the bins that a kernel has filled.
+
+        Args:
+            tally: The kernel's counts, on the CPU.
+            convention: 0 for the real classes alone, or 1 to let idk compete with them.
+
+        Returns:
+            A copy of those bins.
+        """
         wrong, right = tally.counts.numpy()[: 4 * tally.bins].reshape(2, 2, -1)[convention]
         return cls(wrong + right, right.copy(), tally.totals.numpy()[3:].reshape(2, -1)[convention].copy())
 
     @property
     def edges(self) -> np.ndarray:
+        """The edges of the bins, from 0 to 1: one more than there are bins."""
         return np.arange(len(self.count) + 1) / len(self.count)
 
     @property
@@ -65,12 +109,12 @@ class Calibration:
 
     @property
     def ece(self) -> float:
-        """The mean over rows of their bin's gap between accuracy and confidence."""
+        """The expected calibration error: the mean gap between a row's bin's accuracy and confidence."""
         return float(np.abs(self.right - self.total_confidence).sum() / self.count.sum())
 
     @property
     def mce(self) -> float:
-        """The largest such gap."""
+        """The maximum calibration error: the largest gap between a bin's accuracy and confidence."""
         return float(np.nanmax(np.abs(self.accuracy - self.confidence)))
 
     def __repr__(self) -> str:
@@ -89,8 +133,37 @@ def calibration(
     class_dim: int = 1,
     ignore_index: int | None = None,
 ) -> Calibration:
-    """The calibration of max q. To let idk compete, as the Socrates authors do, pass `idk=False`."""
+    """Measure how well a model's confidence matches its accuracy, in one read of the logits.
+
+    The confidence is the largest probability among the real classes. To let idk compete with them, as the
+    Socrates authors do, pass `idk=False`.
+
+    Args:
+        logits: A tensor or array of shape (rows, columns). A binary model needs two columns. For tokens or
+            pixels it has more dimensions, with the classes on `class_dim`. −∞ masks a class.
+        labels: Class numbers, in the shape of `logits` without `class_dim`.
+        idk: Whether the last column is an "I don't know" output.
+        bins: The number of equal calibration bins, at most 10,000.
+        kind: `"logits"` or `"probs"`. Probabilities are renormalised, and must sum to 1 within 0.01.
+        temperature: Divides the logits, or the logarithms of the probabilities. From 1e-12 to 1e12.
+        backend: The kernels to use: `"auto"`, `"cpu"`, `"triton"` or `"reference"`.
+        class_dim: The dimension of the classes, such as -1 for tokens.
+        ignore_index: Rows with this label are left out, whatever they hold.
+
+    Returns:
+        The bins, with `ece` and `mce`.
+
+    Raises:
+        ValueError: If a row has a NaN, +∞, no possible class or a label out of range, which the message
+            names; or if there are no rows, or a setting is out of range.
+
+    Example:
+        >>> probs = np.array([[0.9, 0.1], [0.9, 0.1]])
+        >>> calibration(probs, [0, 1], idk=False, kind="probs")
+        Calibration(ece=0.4, mce=0.4, bins=15)
+    """
     check_count("bins", bins, 1, MAX_BINS)
-    scanner = Scanner(idk, kind, temperature, backend, class_dim, ignore_index)
-    tally, _ = scanner.scan(logits, labels, bins=bins)
+    tally, _ = Scanner(idk, kind, temperature, backend, class_dim, ignore_index).scan(
+        logits, labels, bins=bins
+    )
     return Calibration.from_tally(tally)

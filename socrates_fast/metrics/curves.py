@@ -20,41 +20,93 @@ from socrates_kernels.interface import KEY_RANGE, Tally
 
 COVERAGE_GRID = (1.0, 0.98, 0.97, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
 MAX_RESOLUTION = 2**20
-_IN_CACHE = 1 << 14  # points
+_CHUNK_POINTS = 1 << 14  # So few that their temporaries stay in the cache.
 _ROUNDING = 1e-10  # More than the error of the harmonic sums, so that the bounds hold in floating point too.
 
 
 def rows_for(n: int, coverage: float | Tensor) -> int:
-    """⌈n · coverage⌉, with the coverage read as a decimal: in floating point 10000 × 0.07 exceeds 700."""
+    """Return the fewest rows that make up a share of `n`.
+
+    Args:
+        n: The number of rows.
+        coverage: The share. It is read as a decimal, because in floating point 10000 × 0.07 exceeds 700.
+
+    Example:
+        >>> rows_for(10000, 0.07)
+        700
+    """
     return math.ceil(n * Fraction(str(coverage.cpu().numpy() if isinstance(coverage, Tensor) else coverage)))
 
 
 @dataclass(frozen=True, eq=False)
 class RiskCoverage:
-    """A point for each distinct key, highest first: the rows at or above it, and the errors among them.
+    """The error rate among accepted rows (risk) against the share that is accepted (coverage).
 
-    The points of a `binned` curve lie on the exact one, at the lower edges of the bins that are not empty.
+    A threshold accepts the rows at or above it. There is a point for each distinct key, highest first, and
+    every array has an entry for each point. `risk_coverage` and `from_scores` make one.
+
+    Attributes:
+        key: The point's threshold, as a ranking key.
+        accepted: The number of rows at or above it.
+        errors: The number of wrong predictions among those.
+        log_odds: Whether a key is the log-odds of a score. Otherwise it is the score itself.
+        binned: Whether the points are only the lower edges of bins. They still lie on the exact curve.
     """
 
     key: np.ndarray
     accepted: np.ndarray
     errors: np.ndarray
-    log_odds: bool = True  # False where the score is its own key.
+    log_odds: bool = True
     binned: bool = False
 
     @classmethod
     def from_scores(cls, score: Array, correct: Array) -> Self:
-        """From any score, where higher means accept, and whether each prediction is right."""
+        """Make the curve of any score.
+
+        Args:
+            score: Each row's score, of shape (rows,). Higher means accept.
+            correct: Whether each row's prediction is right, of shape (rows,).
+
+        Returns:
+            The exact curve.
+
+        Raises:
+            ValueError: If there are no rows, the shapes differ, or a value is NaN.
+
+        Example:
+            >>> RiskCoverage.from_scores([0.9, 0.6], [True, False]).risk.tolist()
+            [0.0, 0.5]
+        """
         return cls.from_rows(*as_scored(score, correct, "score"), log_odds=False)
 
     @classmethod
     def from_keys(cls, key: Array, correct: Array) -> Self:
-        """From the log-odds of a score."""
+        """Make the curve of a score from its log-odds, which still rank where the score rounds to 1.
+
+        Args:
+            key: Each row's log-odds, of shape (rows,).
+            correct: Whether each row's prediction is right, of shape (rows,).
+
+        Returns:
+            The exact curve.
+
+        Raises:
+            ValueError: If there are no rows, the shapes differ, or a value is NaN.
+        """
         return cls.from_rows(*as_scored(key, correct, "key"))
 
     @classmethod
     def from_rows(cls, key: Tensor, correct: Tensor, log_odds: bool = True) -> Self:
-        """From tensors that need no check. A GPU's stay there."""
+        """Make the curve from tensors, without checking them. The points of a GPU's tensors stay on it.
+
+        Args:
+            key: Each row's ranking key, of shape (rows,).
+            correct: Whether each row's prediction is right, of shape (rows,).
+            log_odds: Whether the keys are the log-odds of a score.
+
+        Returns:
+            The exact curve.
+        """
         key = widened(key)
         if key.dtype == torch.float32 and (native := cpu_kernels_for(key)):
             return cls(*native.curve_points(key, correct), log_odds)
@@ -66,6 +118,15 @@ class RiskCoverage:
 
     @classmethod
     def from_tally(cls, tally: Tally, score: str) -> Self:
+        """Read the ranking bins that a kernel has filled.
+
+        Args:
+            tally: The kernel's counts, on the CPU.
+            score: `"confidence"`, `"gap"` or `"idk"`.
+
+        Returns:
+            The binned curve.
+        """
         counts = tally.counts.numpy()[4 * tally.bins :].reshape(3, 2, -1)
         wrong, right = counts[score_names(idk=True).index(score)]
         edges = np.linspace(*KEY_RANGE, tally.resolution, endpoint=False)
@@ -75,22 +136,27 @@ class RiskCoverage:
 
     @property
     def n(self) -> int:
+        """The number of rows."""
         return int(self.accepted[-1])
 
     @property
     def wrong(self) -> int:
+        """The number of wrong predictions among all rows."""
         return int(self.errors[-1])
 
     @property
     def points(self) -> int:
+        """The number of points."""
         return len(self.key)
 
     @cached_property
     def coverage(self) -> np.ndarray:
+        """The share of rows that each point accepts."""
         return self.accepted / self.n
 
     @cached_property
     def risk(self) -> np.ndarray:
+        """The error rate among the rows that each point accepts."""
         return self.errors / self.accepted
 
     @cached_property
@@ -101,28 +167,27 @@ class RiskCoverage:
 
     @cached_property
     def aurc(self) -> float:
-        """The mean over rows of the risk with that row's score as the threshold."""
+        """The area under the curve: the mean over rows of the risk with that row's score as threshold."""
         total = 0.0
         above = 0
-        for start in range(0, len(self.key), _IN_CACHE):
-            part = slice(start, start + _IN_CACHE)
+        for start in range(0, len(self.key), _CHUNK_POINTS):
+            part = slice(start, start + _CHUNK_POINTS)
             accepted = self.accepted[part]
-            errors = self.errors[part]
             steps = _steps(accepted)
             steps[0] -= above
-            total += float(np.einsum("i,i", errors / accepted, steps))
+            total += float(np.einsum("i,i", self.errors[part] / accepted, steps))
             above = accepted[-1]
         return total / self.n
 
     @property
     def augrc(self) -> float:
-        """The area under accepted errors / n against coverage."""
+        """The area under the generalised curve, which plots accepted errors over all rows by coverage."""
         heights = self.errors - _steps(self.errors) / 2
         return float(np.einsum("i,i", heights, _steps(self.accepted))) / self.n**2
 
     @property
     def excess_aurc(self) -> float:
-        """AURC minus that of a perfect ranking."""
+        """The AURC minus that of a perfect ranking, which puts every error last."""
         wrong = np.array([self.wrong])
         perfect = wrong - (self.n - wrong) * _harmonic(self.n - wrong, wrong)
         return max(self.aurc - perfect.item() / self.n, 0.0)
@@ -145,7 +210,14 @@ class RiskCoverage:
         return max(low - _ROUNDING, 0.0), min(high + _ROUNDING, 1.0)
 
     def risk_at(self, coverage: float) -> float:
-        """The risk at the first point that accepts at least this fraction of the rows."""
+        """Return the risk at the first point that accepts at least a given share of the rows.
+
+        Args:
+            coverage: That share, in (0, 1].
+
+        Raises:
+            ValueError: If `coverage` is out of range.
+        """
         if not 0 < coverage <= 1:
             raise ValueError(f"coverage is {coverage}; it must be a fraction in (0, 1]")
         return self._risk_of_top(rows_for(self.n, coverage))
@@ -159,7 +231,7 @@ class RiskCoverage:
 
 
 class CurveOnDevice(RiskCoverage):
-    """An exact curve that is reduced where its points are. An array comes to the host when it is read."""
+    """An exact curve whose points stay on a GPU. An array is copied to the host only when it is read."""
 
     _held: dict[str, Tensor]
 
@@ -176,7 +248,7 @@ class CurveOnDevice(RiskCoverage):
         return vars(self).setdefault(name, self._held[name].cpu().numpy())
 
     def __reduce__(self) -> tuple:
-        """What is stored opens with no GPU."""
+        """Pickle as a plain curve, which opens without a GPU."""
         return RiskCoverage, (self.key, self.accepted, self.errors, self.log_odds, self.binned)
 
     @cached_property
@@ -224,7 +296,34 @@ def risk_coverage(
     class_dim: int = 1,
     ignore_index: int | None = None,
 ) -> RiskCoverage:
-    """The curve of one score: exact, or in `resolution` bins of its key, which needs no sort."""
+    """Find how the error rate falls as a model abstains on its lowest-scoring rows.
+
+    Args:
+        logits: A tensor or array of shape (rows, columns). A binary model needs two columns. For tokens or
+            pixels it has more dimensions, with the classes on `class_dim`. −∞ masks a class.
+        labels: Class numbers, in the shape of `logits` without `class_dim`.
+        idk: Whether the last column is an "I don't know" output.
+        score: What ranks the rows: `"confidence"`, `"gap"`, `"idk"` or `"pnorm"`.
+        resolution: Count the rows in this many bins of the score's key, at most 2^20, instead of sorting
+            them. By default the curve is exact. `"pnorm"` has no binned curve.
+        kind: `"logits"` or `"probs"`. Probabilities are renormalised, and must sum to 1 within 0.01.
+        temperature: Divides the logits, or the logarithms of the probabilities. From 1e-12 to 1e12.
+        backend: The kernels to use: `"auto"`, `"cpu"`, `"triton"` or `"reference"`.
+        class_dim: The dimension of the classes, such as -1 for tokens.
+        ignore_index: Rows with this label are left out, whatever they hold.
+
+    Returns:
+        The curve, with `aurc` and `risk_at`. For GPU logits its points stay on the GPU until they are read.
+
+    Raises:
+        ValueError: If a row has a NaN, +∞, no possible class or a label out of range, which the message
+            names; or if there are no rows, or a setting is out of range.
+
+    Example:
+        >>> curve = risk_coverage(np.array([[4.0, 0], [1, 0]]), [0, 1], idk=False)
+        >>> curve.risk_at(0.5), curve.risk_at(1.0)
+        (0.0, 0.5)
+    """
     scanner = Scanner(idk, kind, temperature, backend, class_dim, ignore_index)
     check_score_of(logits, score, idk, class_dim)
     if resolution is not None:
@@ -237,7 +336,7 @@ def risk_coverage(
 
 
 def sorted_points(key: Tensor, correct: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each distinct key, highest first, the rows at or above it, and their errors."""
+    """Return each distinct key, highest first, the rows at or above it, and the errors among them."""
     ranked, order = key.sort(descending=True)
     keys, ties = ranked.unique_consecutive(return_counts=True)
     accepted = ties.cumsum(0)
@@ -245,6 +344,7 @@ def sorted_points(key: Tensor, correct: Tensor) -> tuple[Tensor, Tensor, Tensor]
 
 
 def _steps(cumulative: np.ndarray) -> np.ndarray:
+    """The increments of a running total, in float64."""
     steps = cumulative.astype(np.float64)
     steps[1:] -= cumulative[:-1]
     return steps

@@ -32,10 +32,35 @@ def evaluate(
     class_dim: int = 1,
     ignore_index: int | None = None,
 ) -> Report:
-    """Accuracy, calibration and risk-coverage for each score, from one read of the logits.
+    """Measure accuracy, calibration and the risk-coverage curve of each score, in one read of the logits.
 
-    With `bootstrap` resamples of the rows, drawn from `seed`, the report has 95% intervals. Tokens and
-    pixels are drawn by their sample, along the labels' first dimension. `classes` names the real classes.
+    Args:
+        logits: A tensor or array of shape (rows, columns). A binary model needs two columns. For tokens or
+            pixels it has more dimensions, with the classes on `class_dim`. −∞ masks a class.
+        labels: Class numbers or, with `classes`, class names, in the shape of `logits` without `class_dim`.
+        idk: Whether the last column is an "I don't know" output.
+        bins: The number of equal calibration bins, at most 10,000.
+        bootstrap: The number of resamples, at most 10,000, for 95% percentile intervals. Each sorts the rows
+            again. Tokens and pixels are drawn by their sample, along the labels' first dimension.
+        seed: Seeds the resamples.
+        kind: `"logits"` or `"probs"`. Probabilities are renormalised, and must sum to 1 within 0.01.
+        temperature: Divides the logits, or the logarithms of the probabilities. From 1e-12 to 1e12.
+        backend: The kernels to use: `"auto"`, `"cpu"`, `"triton"` or `"reference"`.
+        classes: The names of the real classes. A DataFrame's columns are matched to them by name.
+        class_dim: The dimension of the classes, such as -1 for tokens.
+        ignore_index: Rows with this label are left out, whatever they hold.
+
+    Returns:
+        The report. Print it for a table, or call `to_dict` for JSON.
+
+    Raises:
+        ValueError: If a row has a NaN, +∞, no possible class or a label out of range, which the message
+            names; or if there are no rows, or a setting is out of range.
+
+    Example:
+        >>> logits = np.array([[3.0, 0], [0, 2], [1, 0], [0, 4]])
+        >>> evaluate(logits, ["cat", "dog", "dog", "dog"], idk=False, classes=["cat", "dog"]).accuracy
+        0.75
     """
     check_count("bins", bins, 1, MAX_BINS)
     check_count("bootstrap", bootstrap, 0, MAX_BOOTSTRAP)
@@ -48,9 +73,7 @@ def evaluate(
     if bootstrap:
         keep += ["confidence", "nll", "brier"]
     tally, fields = scanner.scan(logits, labels, bins=bins, full=True, keep=keep)
-    curves: dict[str, RiskCoverage] = {
-        name: RiskCoverage.from_keys(fields[f"{name}_key"], fields["correct"]) for name in names
-    }
+    curves = {name: RiskCoverage.from_keys(fields[f"{name}_key"], fields["correct"]) for name in names}
 
     def resampled(rows: np.ndarray) -> Report:
         drawn = {name: values[rows].cpu() for name, values in fields.items()}
@@ -64,9 +87,8 @@ def evaluate(
     truth = as_tensor(labels, "labels").cpu().long().numpy()
     sizes = sample_sizes(truth, ignore_index)
     truth = truth.ravel() if ignore_index is None else truth[truth != ignore_index]
-    confusion = Confusion.of(
-        fields.pop("prediction").cpu().numpy(), truth, np.shape(logits)[class_dim] - idk, classes
-    )
+    predicted = fields.pop("prediction").cpu().numpy()
+    confusion = Confusion.of(predicted, truth, np.shape(logits)[class_dim] - idk, classes)
     samples = None if sizes is None else int(np.count_nonzero(sizes))
     report = replace(Report.from_tally(tally, curves, scanner), confusion=confusion, samples=samples)
     return report.with_intervals(resampled, bootstrap, seed, sizes)

@@ -1,4 +1,4 @@
-"""From what users pass to what the kernels take, and from a faulty row to a message that names its cause."""
+"""Converts and checks what users pass to a metric, and words the error for a faulty row or label."""
 
 import warnings
 from collections.abc import Sequence
@@ -46,6 +46,7 @@ def as_tensor(values: Array, name: str) -> Tensor:
 
 
 def check_options(idk: bool, kind: Kind) -> None:
+    """Refuse an `idk` that is not a truth value, or an unknown `kind`."""
     if idk not in (True, False):
         raise ValueError(f"idk is {idk!r}; it must be True if the last column is an idk output, else False")
     if kind not in ("logits", "probs"):
@@ -53,12 +54,13 @@ def check_options(idk: bool, kind: Kind) -> None:
 
 
 def check_count(name: str, value: int, low: int, high: int) -> None:
+    """Refuse a `value` that is not a whole number from `low` to `high`."""
     if not isinstance(value, Integral) or not low <= value <= high:
         raise ValueError(f"{name} is {value!r}; it must be a whole number from {low} to {high}")
 
 
 def as_outputs(values: Array, kind: Kind, class_dim: int = 1) -> Tensor:
-    """Logits or probabilities as a floating-point tensor of their own shape."""
+    """Return logits or probabilities as a floating-point tensor of their own shape."""
     outputs = as_tensor(values, kind)
     positions_of(outputs.shape, class_dim, kind)
     if outputs.is_complex():
@@ -67,7 +69,7 @@ def as_outputs(values: Array, kind: Kind, class_dim: int = 1) -> Tensor:
 
 
 def to_logits(outputs: Tensor, kind: Kind) -> Tensor:
-    """A row that is not probabilities becomes NaN, for the scan to find without a host sync."""
+    """Return logits, whatever the `kind`. A row that does not sum to 1 becomes NaN, for a scan to find."""
     if kind == "logits":
         return outputs
     wide = widened(outputs)
@@ -88,9 +90,9 @@ def warn_of_probabilities() -> None:
 def as_logits(
     values: Array, *, idk: bool, kind: Kind, numbers: np.ndarray | None = None, positions: Sequence[int] = ()
 ) -> Tensor:
-    """Logits, whatever the `kind`, with every row checked. For callers that run no scan.
+    """Return 2-D logits, whatever the `kind`, with every row checked. For callers that run no scan.
 
-    Where the rows were picked from a whole of shape `positions`, `numbers` has their places in it.
+    If the rows were picked from labels of shape `positions`, `numbers` has their places there, for errors.
     """
     check_options(idk, kind)
     outputs = as_outputs(values, kind)
@@ -106,26 +108,24 @@ def as_logits(
 
 
 def flat_labels(labels: Array, shape: Sequence[int], class_dim: int) -> Tensor:
-    """`as_integers` of the labels for outputs of this shape."""
+    """Check the labels' shape against outputs of this `shape`, and return them as flat int64."""
     values = as_tensor(labels, "labels")
     positions = positions_of(shape, class_dim)
     if values.shape == positions:
         return as_integers(values.reshape(-1), values.numel())
-    if len(shape) == 2 and values.ndim != 1:
-        raise ValueError(f"labels have shape {tuple(values.shape)}; expected one class number for each row")
-    if len(shape) == 2:
-        hint = "; if the classes come first, pass class_dim=0" * (class_dim != 0 and len(values) == shape[1])
-        raise ValueError(f"there are {positions[0]} rows but {len(values)} labels{hint}")
-    raise label_mismatch(values.shape, shape, class_dim)
+    if len(shape) != 2:
+        raise label_mismatch(values.shape, shape, class_dim)
+    hint = "; if the classes come first, pass class_dim=0" * (class_dim != 0 and values.shape == (shape[1],))
+    return as_integers(values, positions[0], hint)
 
 
-def as_integers(labels: Array, rows: int) -> Tensor:
-    """Labels as contiguous int64. Their range is not checked."""
+def as_integers(labels: Array, rows: int, hint: str = "") -> Tensor:
+    """Return one int64 label for each of the `rows`, without checking their range."""
     values = as_tensor(labels, "labels")
     if values.ndim != 1:
         raise ValueError(f"labels have shape {tuple(values.shape)}; expected one class number for each row")
     if len(values) != rows:
-        raise ValueError(f"there are {rows} rows but {len(values)} labels")
+        raise ValueError(f"there are {rows} rows but {len(values)} labels{hint}")
     if values.is_floating_point() and (broken := values.long() != values).any():
         row = int(broken.nonzero()[0])
         raise ValueError(f"label {values[row].item():g} in row {row} is not an integer class number")
@@ -133,7 +133,7 @@ def as_integers(labels: Array, rows: int) -> Tensor:
 
 
 def as_labels(labels: Array, rows: int, classes: int) -> Tensor:
-    """Labels as int64, with their range checked. For callers that run no scan."""
+    """Return int64 labels whose range is checked. For callers that run no scan."""
     values = as_integers(labels, rows)
     if (outside := (values < 0) | (values >= classes)).any():
         row = int(outside.nonzero()[0])
@@ -142,7 +142,7 @@ def as_labels(labels: Array, rows: int, classes: int) -> Tensor:
 
 
 def as_scored(score: Array, correct: Array, name: str) -> tuple[Tensor, Tensor]:
-    """A floating-point score and a boolean outcome for each of at least one row."""
+    """Return a floating-point score and a boolean outcome for each row. There must be at least one."""
     values = as_tensor(score, name)
     outcomes = as_tensor(correct, "correct")
     if values.ndim != 1 or values.shape != outcomes.shape:
@@ -161,6 +161,7 @@ def as_scored(score: Array, correct: Array, name: str) -> tuple[Tensor, Tensor]:
 
 
 def label_error(label: int, row: int, classes: int, positions: Sequence[int] = ()) -> ValueError:
+    """Return the error for a label that is out of range."""
     hint = " (the idk column is never a label)" if label == classes else ""
     if label in (-100, 255):
         hint += f"; to leave such labels out, set ignore_index to {label}"
@@ -169,6 +170,7 @@ def label_error(label: int, row: int, classes: int, positions: Sequence[int] = (
 
 
 def row_error(values: Tensor, row: int, kind: Kind, positions: Sequence[int] = ()) -> ValueError:
+    """Return the error for a row that has no softmax, with the cause that its `values` show."""
     where = name_row(row, positions)
     if values.isnan().any():
         return ValueError(f"{where} has a NaN")

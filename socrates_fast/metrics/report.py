@@ -11,7 +11,7 @@ from socrates_fast.metrics.calibration import Calibration
 from socrates_fast.metrics.confusion import Confusion
 from socrates_fast.metrics.curves import COVERAGE_GRID, RiskCoverage
 from socrates_fast.metrics.inputs import Array, as_scored, check_count
-from socrates_fast.metrics.resampling import resampled_rows
+from socrates_fast.metrics.resampling import LEVEL, interval, resampled_rows
 from socrates_fast.metrics.scan import Scanner
 from socrates_fast.metrics.table import format_report
 from socrates_fast.storage import Format
@@ -19,18 +19,31 @@ from socrates_kernels.interface import Tally
 
 FORMAT = Format("socrates-fast report")
 MAX_BOOTSTRAP = 10_000
-LEVEL = 0.95
 _FIGURES = ("accuracy", "ece", "mce", "adaptive_ece", "nll", "brier", "aurc", "excess_aurc", "augrc")
 _IDK_FIGURES = ("mean_idk", "accuracy_with_idk", "ece_with_idk", "mce_with_idk")
 
 
 @dataclass(frozen=True, eq=False)
 class Report:
-    """Figures are fractions. One that the input cannot give is None.
+    """Every figure of an evaluation. Print it for a table, or call `to_dict` for JSON.
 
-    `aurc`, `excess_aurc` and `augrc` are those of the confidence; `curves` has every score's. The figures
-    `…_with_idk` follow the Socrates authors: idk competes with the classes, and its win is an error.
-    For tokens or pixels, `samples` is the number of samples that have a row that counts.
+    Figures are fractions, and one that the input cannot give is None. The areas `aurc`, `excess_aurc` and
+    `augrc` are those of the confidence. The figures that end in `with_idk` follow the Socrates authors: idk
+    competes with the classes, and its win is an error.
+
+    Attributes:
+        calibration: The calibration bins.
+        curves: The risk-coverage curve of each score, by the score's name.
+        nll: The mean negative log-probability of the true class. It can be infinite.
+        brier: The mean squared error of the probabilities, summed over the classes, so from 0 to 2.
+        mean_idk: The mean probability of the idk output.
+        calibration_with_idk: The calibration bins with idk competing.
+        kind: What was read: `"logits"`, `"probs"` or `"confidences"`.
+        temperature: What the logits were divided by.
+        intervals: The 95% bootstrap interval of each figure, by name. Empty without resamples.
+        resamples: The number of bootstrap resamples.
+        confusion: The confusion matrix, with each class's `support`, `recall` and `precision`.
+        samples: For tokens or pixels, the number of samples that have a row that counts.
     """
 
     calibration: Calibration
@@ -48,6 +61,13 @@ class Report:
 
     @classmethod
     def from_tally(cls, tally: Tally, curves: dict[str, RiskCoverage], scanner: Scanner) -> Self:
+        """Make a report from what a kernel has counted.
+
+        Args:
+            tally: The kernel's counts, on the CPU.
+            curves: The curve of each score.
+            scanner: How the outputs were read.
+        """
         calibration = Calibration.from_tally(tally)
         nll, brier, mean_idk = (tally.totals[:3] / int(calibration.count.sum())).tolist()
         return cls(
@@ -65,15 +85,30 @@ class Report:
     def from_scores(
         cls, confidence: Array, correct: Array, *, bins: int = 15, bootstrap: int = 0, seed: int = 0
     ) -> "Report":
-        """From each row's confidence, and whether its prediction is right."""
+        """Make a report from confidences alone. It has no NLL, Brier score or figures by class.
+
+        Args:
+            confidence: Each row's confidence in [0, 1], of shape (rows,).
+            correct: Whether each row's prediction is right, of shape (rows,).
+            bins: The number of equal calibration bins, at most 10,000.
+            bootstrap: The number of resamples for 95% intervals, at most 10,000.
+            seed: Seeds the resamples.
+
+        Raises:
+            ValueError: If there are no rows, the shapes differ, or a confidence is NaN or outside [0, 1].
+
+        Example:
+            >>> Report.from_scores([0.9, 0.6], [True, False]).accuracy
+            0.5
+        """
         check_count("bootstrap", bootstrap, 0, MAX_BOOTSTRAP)
         values, outcomes = (tensor.cpu() for tensor in as_scored(confidence, correct, "confidence"))
 
-        def of(rows: slice | np.ndarray) -> Report:
+        def report_of(rows: slice | np.ndarray) -> Report:
             calibration = Calibration.from_scores(values[rows], outcomes[rows], bins)
             return cls(calibration, {"confidence": RiskCoverage.from_scores(values[rows], outcomes[rows])})
 
-        return of(slice(None)).with_intervals(of, bootstrap, seed)
+        return report_of(slice(None)).with_intervals(report_of, bootstrap, seed)
 
     def with_intervals(
         self,
@@ -82,42 +117,50 @@ class Report:
         seed: int,
         sizes: np.ndarray | None = None,
     ) -> Self:
-        """Add percentile intervals, given the function from row numbers to the report of those rows.
+        """Return a copy of the report with bootstrap intervals.
 
-        With `sizes`, the number of rows of each sample, whole samples are drawn.
+        Args:
+            report_of: Gives the report of the rows with these numbers.
+            resamples: The number of resamples. With 0 the report comes back as it is.
+            seed: Seeds the resamples.
+            sizes: The number of rows in each sample, so that whole samples are drawn.
         """
         if not resamples:
             return self
         names = [name for name in _FIGURES if getattr(self, name) is not None]
         reports = map(report_of, resampled_rows(self.n if sizes is None else sizes, resamples, seed))
         figures = [[getattr(report, name) for name in names] for report in reports]
-        # No interpolation, which would make NaN of an infinite NLL.
-        ends = np.quantile(figures, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0, method="nearest").T.tolist()
-        return replace(self, intervals=dict(zip(names, map(tuple, ends), strict=True)), resamples=resamples)
+        intervals = map(interval, zip(*figures, strict=True))
+        return replace(self, intervals=dict(zip(names, intervals, strict=True)), resamples=resamples)
 
     @property
     def n(self) -> int:
+        """The number of rows."""
         return int(self.calibration.count.sum())
 
     @property
     def binned(self) -> bool:
+        """Whether the curves are binned, as those of a `Meter` are."""
         return self.curves["confidence"].binned
 
     @property
     def accuracy(self) -> float:
+        """The share of rows whose largest real class is the label."""
         return _accuracy(self.calibration)
 
     @property
     def ece(self) -> float:
+        """The expected calibration error: the mean gap between a row's bin's accuracy and confidence."""
         return self.calibration.ece
 
     @property
     def mce(self) -> float:
+        """The maximum calibration error: the largest gap between a bin's accuracy and confidence."""
         return self.calibration.mce
 
     @property
     def adaptive_ece(self) -> float | None:
-        """ECE in bins of equal count, with ties kept together. It needs every row."""
+        """The ECE in bins of equal count, with ties kept together. None for a binned report."""
         if self.binned:
             return None
         curve = self.curves["confidence"]
@@ -129,35 +172,43 @@ class Report:
 
     @property
     def aurc(self) -> float:
+        """The area under the risk-coverage curve of the confidence. Lower is better."""
         return self.curves["confidence"].aurc
 
     @property
     def aurc_bounds(self) -> tuple[float, float]:
+        """Bounds that contain the exact AURC. They differ only for a binned report."""
         return self.curves["confidence"].aurc_bounds
 
     @property
     def excess_aurc(self) -> float:
+        """The AURC minus that of a perfect ranking, which puts every error last."""
         return self.curves["confidence"].excess_aurc
 
     @property
     def augrc(self) -> float:
+        """The area under the generalised curve, which plots accepted errors over all rows by coverage."""
         return self.curves["confidence"].augrc
 
     @property
     def accuracy_with_idk(self) -> float | None:
+        """The accuracy when a win of idk is an error. None without an idk output."""
         return None if self.calibration_with_idk is None else _accuracy(self.calibration_with_idk)
 
     @property
     def ece_with_idk(self) -> float | None:
+        """The ECE over all columns, where a win of idk is an error. None without an idk output."""
         return None if self.calibration_with_idk is None else self.calibration_with_idk.ece
 
     @property
     def mce_with_idk(self) -> float | None:
+        """The MCE over all columns, where a win of idk is an error. None without an idk output."""
         return None if self.calibration_with_idk is None else self.calibration_with_idk.mce
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of report.json. What is undefined or infinite is None."""
+        """Return the content of report.json. What is undefined or infinite is None."""
         bins = self.calibration
+        bootstrap = {"resamples": self.resamples, "level": LEVEL, "intervals": self.intervals}
         content = {
             **FORMAT.stamp,
             "n": self.n,
@@ -178,11 +229,9 @@ class Report:
                 name: getattr(bins, name).tolist() for name in ("count", "accuracy", "confidence")
             },
             "scores": {name: _describe(curve) for name, curve in self.curves.items()},
-            "bootstrap": {"resamples": self.resamples, "level": LEVEL, "intervals": self.intervals}
-            if self.resamples
-            else None,
+            "bootstrap": bootstrap if self.resamples else None,
         }
-        return _strict(content) | {"classes": self.confusion and self.confusion.to_list()}
+        return for_json(content) | {"classes": self.confusion and self.confusion.to_list()}
 
     def __str__(self) -> str:
         return format_report(self.to_dict(), infinite_nll=self.nll == math.inf)
@@ -192,13 +241,20 @@ class Report:
 
 @dataclass(frozen=True, eq=False)
 class AccuracyReport:
-    """What predicted classes give without a confidence. Its JSON has a report's keys, most of them None."""
+    """The report of predicted classes that come without a confidence.
+
+    Attributes:
+        n: The number of rows.
+        accuracy: The share of them that is right.
+        confusion: The confusion matrix, if the classes are known.
+    """
 
     n: int
     accuracy: float
     confusion: Confusion | None = None
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the keys of `Report.to_dict`, most of them with None."""
         absent = ("samples", "aurc_bounds", "conventions", "calibration", "scores", "bootstrap")
         content = FORMAT.stamp | dict.fromkeys(("n", *_FIGURES, *_IDK_FIGURES, *absent))
         classes = self.confusion and self.confusion.to_list()
@@ -217,9 +273,10 @@ def _describe(curve: RiskCoverage) -> dict[str, Any]:
     return {**areas, "risk_at": {f"{coverage:g}": curve.risk_at(coverage) for coverage in COVERAGE_GRID}}
 
 
-def _strict(value: Any) -> Any:
+def for_json(value: Any) -> Any:
+    """Return `value` with lists for tuples, and None for every number that is not finite."""
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: for_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [for_json(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,11 +15,12 @@ from socrates_fast.rows import as_rows, positions_of, row_at
 from socrates_fast.torch_private import compiler_is_loaded
 from socrates_kernels.interface import LAST_ROW, ScoreSpec, Tally, check_temperature
 
-_untraced: dict[Callable, Callable] = {}  # Making a wrapper costs as much as scanning a small batch.
+# Each kernel under `torch.compiler.disable`, which costs as much to apply as scanning a small batch.
+_untraced: dict[Callable, Callable] = {}
 
 
 class Prepared(NamedTuple):
-    """A model's outputs as rows, their flat labels if any, and the labels' own shape."""
+    """A model's outputs as rows, their labels flattened, and the shape that the labels had."""
 
     outputs: Tensor
     labels: Tensor | None
@@ -28,7 +29,7 @@ class Prepared(NamedTuple):
 
 @dataclass(frozen=True)
 class Scanner:
-    """How a model's outputs are to be read."""
+    """Reads a model's outputs with a backend's kernel. The fields are the metrics' arguments."""
 
     idk: bool
     kind: Kind
@@ -54,7 +55,7 @@ class Scanner:
         full: bool = False,
         keep: Collection[str] = (),
     ) -> tuple[Tally, dict[str, Tensor]]:
-        """A fresh tally, on the CPU, and the flat fields to `keep` of the rows that are not ignored."""
+        """Return a new tally on the CPU, and the flat fields to `keep` of the rows that are not ignored."""
         prepared = self.prepare(values, labels)
         if not prepared.outputs.numel():
             raise ValueError("there are no rows")
@@ -70,34 +71,36 @@ class Scanner:
     def fields(
         self, values: Array, labels: Array | None, keep: Collection[str], first_row: int = 0
     ) -> dict[str, Tensor]:
-        """The fields to `keep`, in the labels' shape. Those of an ignored row are arbitrary."""
-        prepared = self._unlabelled(values) if labels is None else self.prepare(values, labels)
+        """Return the fields to `keep`, in the labels' shape. Those of an ignored row are arbitrary."""
+        prepared = self.prepare(values, labels, labelled=labels is not None)
         tally = Tally.zeros(tally_device(prepared.outputs.device), 0, 0, False)
         _, fields = self._checked(prepared, tally, keep, first_row)
         return {name: field.view(prepared.positions) for name, field in fields.items()}
 
-    def prepare(self, values: Array, labels: Array) -> Prepared:
+    def prepare(self, values: Array, labels: Any, labelled: bool = True) -> Prepared:
+        """Check the shapes, and view the outputs as rows."""
         outputs = inputs.as_outputs(values, self.kind, self.class_dim)
-        flat = inputs.flat_labels(labels, outputs.shape, self.class_dim).to(outputs.device)
+        flat = (
+            inputs.flat_labels(labels, outputs.shape, self.class_dim).to(outputs.device) if labelled else None
+        )
         return Prepared(as_rows(outputs, self.class_dim), flat, positions_of(outputs.shape, self.class_dim))
 
     def add(
         self, prepared: Prepared, tally: Tally, first_row: int, keep: Collection[str] = ()
     ) -> dict[str, Tensor]:
-        """Add the rows to `tally`, with no host sync."""
+        """Add the rows to `tally`, with no host sync, and return the fields to `keep`."""
         logits = inputs.to_logits(prepared.outputs, self.kind)
         score_rows = kernels(resolve_rows(self.backend, logits)).score_rows
         if compiler_is_loaded():
-            # A launcher works on addresses, which cannot be traced. `is_compiling` would miss the frames that
-            # torch.compile runs as they are, and whose callees it still traces.
+            # A kernel takes addresses, which cannot be traced. Asking `is_compiling` is not enough:
+            # torch.compile runs some functions eagerly, and still traces what they call.
             if score_rows not in _untraced:
                 _untraced[score_rows] = torch.compiler.disable(score_rows)
             score_rows = _untraced[score_rows]
         ignore_index = None if self.ignore_index is None else int(self.ignore_index)
         spec = ScoreSpec(bool(self.idk), float(self.temperature), ignore_index, first_row)
-        return score_rows(
-            logits, prepared.labels, spec, self._with_slack(tally, prepared.outputs.dtype), keep
-        )
+        tally = self._with_slack(tally, prepared.outputs.dtype)
+        return score_rows(logits, prepared.labels, spec, tally, keep)
 
     def suspect(self, prepared: Prepared) -> Tensor | None:
         """Return whether the first rows are probabilities that are read as logits, with no host sync."""
@@ -105,7 +108,7 @@ class Scanner:
         return inputs.are_probabilities(rows) if self.kind == "logits" and rows.numel() else None
 
     def raise_fault(self, tally: Tally, prepared: Prepared, first_row: int) -> None:
-        """Name the first faulty one of these rows, if the tally marks one."""
+        """Raise the error for the first faulty row, if the tally marks one."""
         if mark := max(tally.faults.tolist()):
             own = LAST_ROW - mark - first_row
             # A position is named within its batch, and a row within all batches.
@@ -115,41 +118,30 @@ class Scanner:
     def fault_in(
         self, tally: Tally, prepared: Prepared, own: int, number: int, positions: Sequence[int]
     ) -> ValueError:
-        """The error for row `own` of these, which the caller knows as `number` among `positions`."""
+        """Return the error for row `own` of these, which the user knows as `number` among `positions`."""
         no_softmax, bad_label = tally.faults.tolist()
         if prepared.labels is not None and bad_label >= no_softmax:
             classes = prepared.outputs.shape[1] - self.idk
             return inputs.label_error(int(prepared.labels[own]), number, classes, positions)
         return inputs.row_error(row_at(prepared.outputs, own), number, self.kind, positions)
 
-    def _unlabelled(self, values: Array) -> Prepared:
-        outputs = inputs.as_outputs(values, self.kind, self.class_dim)
-        return Prepared(as_rows(outputs, self.class_dim), None, positions_of(outputs.shape, self.class_dim))
-
     def _checked(
         self, prepared: Prepared, tally: Tally, keep: Collection[str], first_row: int = 0
     ) -> tuple[Tally, dict[str, Tensor]]:
+        """Add the rows, bring the tally to the CPU, and report whatever is wrong with them."""
         fields = self.add(prepared, tally, first_row, keep)
-        # A few entries rule out probabilities for nearly all logits. A GPU sends them with the tally.
-        glimpse = (
-            row_at(prepared.outputs, 0)[:16].to("cpu", non_blocking=tally.words.is_cuda)
-            if prepared.outputs.numel()
-            else None
-        )
+        rows = prepared.outputs
+        # A few entries rule out probabilities for nearly all logits. A GPU sends them along with the tally.
+        glimpse = row_at(rows, 0)[:16].to("cpu", non_blocking=rows.is_cuda) if rows.numel() else rows
         tally = tally.to("cpu")
         self.raise_fault(tally, prepared, first_row)
-        entries = [] if glimpse is None or self.kind == "probs" else glimpse.tolist()
-        if (
-            entries
-            and min(entries) >= 0
-            and sum(entries) < 1.1
-            and inputs.are_probabilities(prepared.outputs)
-        ):
+        entries = glimpse.tolist() if self.kind == "logits" and rows.numel() else [-1]
+        if min(entries) >= 0 and sum(entries) < 1.1 and inputs.are_probabilities(rows):
             inputs.warn_of_probabilities()
-        return self._with_slack(tally, prepared.outputs.dtype), fields
+        return self._with_slack(tally, rows.dtype), fields
 
     def _with_slack(self, tally: Tally, dtype: torch.dtype) -> Tally:
-        """A probability on a bin's edge must stay there through its rounding, the log and the softmax."""
+        """Allow for rounding, so that a probability on a bin's edge stays there through log and softmax."""
         if self.kind == "logits":
             return tally
         computed = torch.promote_types(dtype, torch.float32)
@@ -159,5 +151,5 @@ class Scanner:
 
 
 def tally_device(device: torch.device) -> torch.device:
-    """A tally needs float64, which some devices lack."""
+    """Return where to count the rows of `device`. A tally needs float64, which some devices lack."""
     return device if device.type == "cuda" else torch.device("cpu")

@@ -21,9 +21,18 @@ class _AlwaysScanned(NamedTuple):
 
 
 class Scores(_AlwaysScanned):
-    """One entry for each row. A key is its score's log-odds, and still ranks where the score rounds to 1.
+    """Each row's prediction and scores, as tensors in the labels' shape.
 
-    It unpacks into the five fields that every scan gives. A key that was asked for is an attribute only.
+    A key is a score's log-odds, which still rank the rows where the score rounds to 1. The tuple unpacks into
+    the first five attributes.
+
+    Attributes:
+        prediction: The first largest real class.
+        confidence: Its probability among the real classes.
+        confidence_key: The key of the confidence.
+        gap_key: The key of `gap`.
+        idk_key: The key of `idk`, or None without an idk output.
+        pnorm_key: The key of `pnorm`, or None unless it was asked for.
     """
 
     pnorm_key: Tensor | None = None
@@ -35,16 +44,23 @@ class Scores(_AlwaysScanned):
 
     @property
     def idk(self) -> Tensor | None:
-        """1 − p_idk."""
+        """One minus the probability of idk, or None without an idk output."""
         return None if self.idk_key is None else self.idk_key.sigmoid()
 
     @property
     def pnorm(self) -> Tensor | None:
-        """The largest of the real classes' centred logits, over their 5-norm."""
+        """The largest of the real classes' centred logits over their 5-norm, if it was asked for."""
         return None if self.pnorm_key is None else self.pnorm_key.sigmoid()
 
     def key(self, score: str) -> Tensor:
-        """The ranking key of a score, by name."""
+        """Return the ranking key of a score.
+
+        Args:
+            score: `"confidence"`, `"gap"`, `"idk"` or `"pnorm"`.
+
+        Raises:
+            ValueError: If the model has no such score, or it was not asked for.
+        """
         check_score(score, self.idk_key is not None)
         if (key := getattr(self, f"{score}_key")) is None:
             raise ValueError(f"{score} is computed only on request: pass {score}=True to scores")
@@ -61,11 +77,27 @@ def scores(
     class_dim: int = 1,
     pnorm: bool = False,
 ) -> Scores:
-    """Score each row. The prediction is the first largest real class, and never idk.
+    """Predict a class for each row, and score how sure that prediction is. This needs no labels.
 
-    >>> import torch
-    >>> scores(torch.tensor([[0.2, 0.6, 0.2]]), idk=True, kind="probs").confidence
-    tensor([0.7500])
+    Args:
+        logits: A tensor or array of shape (rows, columns). A binary model needs two columns. For tokens or
+            pixels it has more dimensions, with the classes on `class_dim`. −∞ masks a class.
+        idk: Whether the last column is an "I don't know" output.
+        kind: `"logits"` or `"probs"`. Probabilities are renormalised, and must sum to 1 within 0.01.
+        temperature: Divides the logits, or the logarithms of the probabilities. From 1e-12 to 1e12.
+        backend: The kernels to use: `"auto"`, `"cpu"`, `"triton"` or `"reference"`.
+        class_dim: The dimension of the classes, such as -1 for tokens.
+        pnorm: Compute the p-norm score too, which takes further passes and at least three classes.
+
+    Returns:
+        The predictions, which are never idk, and the scores, on the device of `logits`.
+
+    Raises:
+        ValueError: If a row has a NaN, +∞ or no possible class, or a setting is out of range.
+
+    Example:
+        >>> scores(np.array([[0.2, 0.6, 0.2]], np.float32), idk=True, kind="probs").confidence
+        tensor([0.7500])
     """
     scanner = Scanner(idk, kind, temperature, backend, class_dim)
     always = ["prediction", "confidence", *(f"{name}_key" for name in score_names(idk))]

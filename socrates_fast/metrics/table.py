@@ -22,7 +22,7 @@ Entry = dict[str, Any]
 
 
 def format_report(report: Entry, infinite_nll: bool = False) -> str:
-    """Lay out the content of report.json."""
+    """Lay out the content of report.json as text."""
     intervals = report["bootstrap"]["intervals"] if report["bootstrap"] else {}
     lines = [line("Rows", [f"{report['n']:,}"])]
     if report["samples"] is not None:
@@ -30,26 +30,27 @@ def format_report(report: Entry, infinite_nll: bool = False) -> str:
     for name, (title, style) in _FIGURES.items():
         if report[name] is not None or (name == "nll" and infinite_nll):
             lines.append(line(title, [_figure(report[name], style)]) + _brackets(intervals.get(name), style))
-    parts = [lines]
     if report["scores"]:
-        parts.append(_ranking_lines(report, intervals))
+        lines += ["", *_ranking_lines(report, intervals)]
     if report["classes"]:
-        parts.append(_class_lines(report["classes"]))
+        lines += ["", *_class_lines(report["classes"])]
     if report["conventions"]:
-        parts.append(_notes(report))
-    return "\n\n".join("\n".join(part) for part in parts)
+        lines += ["", *_notes(report)]
+    return "\n".join(lines)
 
 
 def line(title: str, cells: Iterable[str]) -> str:
+    """Return a line of a table: the title, and the cells aligned to the right."""
     return f"{title:<24}" + "".join(f"{cell:>12}" for cell in cells)
 
 
 def percent(share: float | None) -> str:
+    """Format a share as a percentage, and None as a dash."""
     return "-" if share is None else f"{share:.2%}"
 
 
 def class_title(label: int, name: str | None) -> str:
-    """A class's name, or else its number. What a terminal would obey is escaped."""
+    """Return a class's name, or else its number. Control characters are escaped."""
     return str(label) if name is None else name if name.isprintable() else repr(name)
 
 
@@ -59,7 +60,7 @@ def class_table(
     cells: dict[str, Callable[[Entry], str]],
     worst: Callable[[Entry], Any],
 ) -> list[str]:
-    """A line for each class. Of many, only the first in the order of the key `worst`."""
+    """Return a line for each class. Of many classes, only those that the key `worst` sorts first."""
     shown = classes if len(classes) <= _SHOWN_CLASSES else sorted(classes, key=worst)[:_SHOWN_CLASSES]
     titles = [class_title(entry["label"], entry["name"]) for entry in shown]
     width = max(map(len, [heading, *titles]))
@@ -83,9 +84,8 @@ def _ranking_lines(report: Entry, intervals: Entry) -> list[str]:
     scores = report["scores"].values()
     lines = [line("Ranked by", report["scores"])]
     for name, title in _AREAS.items():
-        lines.append(
-            line(title, [f"{score[name]:.5f}" for score in scores]) + _brackets(intervals.get(name), ".5f")
-        )
+        areas = [f"{score[name]:.5f}" for score in scores]
+        lines.append(line(title, areas) + _brackets(intervals.get(name), ".5f"))
     if report["binned"]:
         for end, title in enumerate(("AURC at least", "AURC at most")):
             lines.append(line(title, [f"{score['aurc_bounds'][end]:.5f}" for score in scores]))

@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 
 from socrates_fast.metrics.confusion import Confusion
-from socrates_fast.metrics.table import class_title
 from socrates_fast.plots import style
 
 MAX_CLASSES = 25
@@ -13,14 +12,20 @@ _NAME_LENGTH = 24
 
 
 def confusion_plot(confusion: Confusion, path: str | Path) -> Path:
-    """Draw the counts, shaded by their share of the true class. Of many classes, the most confused pairs."""
-    classes = _most_confused(confusion)
+    """Draw a confusion matrix, shaded by each count's share of its true class.
+
+    Args:
+        confusion: A report's `confusion`. Of more than 25 classes, the most confused are drawn.
+        path: The file to write. Its suffix gives the format: .png, .pdf or .svg.
+
+    Returns:
+        That path.
+    """
+    classes = confusion.most_confused(MAX_CLASSES)
     counts = confusion.matrix(classes)
     shares = counts / np.maximum(confusion.support[classes], 1)[:, None]
-    names = [
-        style.shortened(class_title(label, confusion.names[label] if confusion.names else None), _NAME_LENGTH)
-        for label in classes
-    ]
+    titles = (confusion.names[label] if confusion.names else str(label) for label in classes)
+    names = [style.shortened(title, _NAME_LENGTH) for title in titles]
     longest = max(map(len, names))
     cell = max(0.36, 0.075 * len(str(counts.max())))
     side = max(3.4, 1.2 + 0.07 * longest + cell * len(classes))
@@ -34,16 +39,6 @@ def confusion_plot(confusion: Confusion, path: str | Path) -> Path:
     axes.set_yticks(range(len(names)), names, **style.PLAIN_TEXT)
     total = len(confusion.support)
     title = f"The {len(classes)} most confused of {total:,} classes" if len(classes) < total else ""
-    style.dress(axes, "Predicted class", "True class", title)
+    style.label_axes(axes, "Predicted class", "True class", title)
     axes.grid(False)
     return style.save(figure, path)
-
-
-def _most_confused(confusion: Confusion) -> np.ndarray:
-    """The classes of the commonest mistakes, and then the largest, in their own order."""
-    pairs = np.column_stack([confusion.label, confusion.prediction])[
-        np.argsort(-confusion.count, kind="stable")
-    ]
-    ranked = np.r_[pairs.ravel(), np.argsort(-confusion.support, kind="stable")]
-    first_places = np.sort(np.unique(ranked, return_index=True)[1])
-    return np.sort(ranked[first_places[:MAX_CLASSES]])

@@ -19,17 +19,19 @@ _PANELS = {
     "mce": "MCE",
     "mean_idk": "Mean idk probability",
 }
-_SPLITS: dict[str, tuple[str, Any]] = {
-    "train": ("training", ":"),
-    "val": ("validation", "-"),
-    "test": ("test", "--"),
-}
+_SPLITS: dict[str, Any] = {"train": ("training", ":"), "val": ("validation", "-"), "test": ("test", "--")}
 
 
 def history_plot(histories: Mapping[str, History], path: str | Path) -> Path:
-    """Draw loss, accuracy, ECE, MCE and mean idk probability: dashed by split.
+    """Draw loss, accuracy, ECE, MCE and mean idk probability over the epochs, with dashes by split.
 
-    Several histories are coloured by label, and a single one by split.
+    Args:
+        histories: The lines of each run's history.jsonl, by a label for the legend. Several histories are
+            coloured by label, and a single one by split.
+        path: The file to write. Its suffix gives the format: .png, .pdf or .svg.
+
+    Returns:
+        That path.
     """
     figure = style.new_figure(10, 5.6)
     panels = iter(figure.subplots(2, 3).flat)
@@ -54,7 +56,7 @@ def history_plot(histories: Mapping[str, History], path: str | Path) -> Path:
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
         if name != "accuracy":
             axes.set_ylim(bottom=min(0, axes.dataLim.ymin))
-        style.dress(axes, "Epoch", title)
+        style.label_axes(axes, "Epoch", title)
 
     spare = list(panels)
     for axes in spare:

@@ -18,7 +18,16 @@ _PARTS = ("Right (share of inputs)", "Wrong (share of inputs)", "Accuracy in the
 
 
 def profile_plots(rankings: Mapping[str, Ranking], folder: str | Path, format: str = "png") -> list[Path]:
-    """Write profiles.png, with a panel for each score and zoom, and scores.png, which overlays the scores."""
+    """Draw each score's accuracy profile in profiles.png, and all the scores together in scores.png.
+
+    Args:
+        rankings: What `compare_scores` returns.
+        folder: Where to write them. It is made if need be.
+        format: `"png"`, `"pdf"` or `"svg"`.
+
+    Returns:
+        The paths of the files.
+    """
     return [
         style.save(_panels(rankings), Path(folder) / f"profiles.{format}"),
         style.save(_overlay(rankings), Path(folder) / f"scores.{format}"),
@@ -34,7 +43,7 @@ def _panels(rankings: Mapping[str, Ranking]) -> Figure:
             low, high = ranking.zoom_range
             title = f"{SCORES[name].title.removesuffix(' over views')} in ({low:.3g}, {high:.3g}]"
             panels.append((ranking.zoom, SCORES[ZOOMED_BY[name]].title, title))
-    columns = len(panels) if len(panels) <= 4 else 4
+    columns = min(len(panels), 4)
     rows = math.ceil(len(panels) / columns)
     figure = style.new_figure(max(3.1 * columns, 9.3), 3.0 * rows + 0.4)
     for number, (profile, label, zoom) in enumerate(panels):
@@ -46,7 +55,7 @@ def _panels(rankings: Mapping[str, Ranking]) -> Figure:
             filled = np.flatnonzero(profile.right + profile.wrong)
             axes.set_xlim(profile.edges[filled[0]], profile.edges[filled[-1] + 1])
         title = f"({chr(ord('a') + number)}) {zoom or f'Entropy per input {profile.entropy:.3f}'}"
-        style.dress(axes, label, "" if number % columns else "Accuracy, share of inputs", title)
+        style.label_axes(axes, label, "" if number % columns else "Accuracy, share of inputs", title)
     style.legend(figure, [*handles, *diagonal], [*_PARTS, "Calibration"], loc="outside lower center", ncols=5)
     return figure
 
@@ -71,10 +80,8 @@ def _overlay(rankings: Mapping[str, Ranking]) -> Figure:
         profiles.plot((edges[:-1] + edges[1:]) / 2, accuracy, marker="o", ms=3, **style.line(number))
     profiles.plot([0, 1], [0, 1], "--", color="black", linewidth=0.9)
     profiles.set(xlim=(0, 1), ylim=(0, 1.02))
-    style.dress(profiles, "Score", "Accuracy in the bin", "(a) Accuracy profile")
-    entries = draw_risk_coverage(
-        curves, {SCORES[name].title: ranking.curve for name, ranking in rankings.items()}
-    )
-    style.legend(figure, *entries, loc="outside lower center", ncols=3)
+    style.label_axes(profiles, "Score", "Accuracy in the bin", "(a) Accuracy profile")
+    by_title = {SCORES[name].title: ranking.curve for name, ranking in rankings.items()}
+    style.legend(figure, *draw_risk_coverage(curves, by_title), loc="outside lower center", ncols=3)
     curves.set_title("(b) Risk and coverage", fontsize=10, loc="left")
     return figure

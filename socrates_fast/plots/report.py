@@ -18,25 +18,47 @@ _MAX_POINTS = 2000
 
 
 def report_plots(report: Report, folder: str | Path, format: str = "png") -> list[Path]:
-    """Write confusion.png if the report has classes, reliability.png, and risk_coverage.png."""
+    """Draw a report's reliability.png, risk_coverage.png and, if it has classes, confusion.png.
+
+    Args:
+        report: What `evaluate` or a `Meter` gave.
+        folder: Where to write them. It is made if need be.
+        format: `"png"`, `"pdf"` or `"svg"`.
+
+    Returns:
+        The paths of the files.
+    """
+    confusion = report.confusion and confusion_plot(report.confusion, Path(folder) / f"confusion.{format}")
     return [
-        *(
-            [confusion_plot(report.confusion, Path(folder) / f"confusion.{format}")]
-            if report.confusion
-            else []
-        ),
+        *([confusion] if confusion else []),
         reliability_plot(report.calibration, Path(folder) / f"reliability.{format}"),
         risk_coverage_plot(report.curves, Path(folder) / f"risk_coverage.{format}"),
     ]
 
 
 def reliability_plot(calibration: Calibration, path: str | Path) -> Path:
-    """Draw each bin's accuracy against its confidence, above the number of rows in it."""
+    """Draw each bin's accuracy against its confidence, above the number of rows in it.
+
+    Args:
+        calibration: The bins, such as a report's `calibration`.
+        path: The file to write. Its suffix gives the format: .png, .pdf or .svg.
+
+    Returns:
+        That path.
+    """
     return style.save(reliability_figure(calibration), path)
 
 
 def risk_coverage_plot(curves: Mapping[str, RiskCoverage], path: str | Path) -> Path:
-    """Overlay curves, each under its label."""
+    """Draw risk-coverage curves on one pair of axes.
+
+    Args:
+        curves: The curves, by a label for the legend, such as a report's `curves`.
+        path: The file to write. Its suffix gives the format: .png, .pdf or .svg.
+
+    Returns:
+        That path.
+    """
     crowded = len(curves) > 4  # A long legend would cover the curves, so it goes below them.
     figure = style.new_figure(5.2, 3.8 + crowded * 0.2 * len(curves))
     axes = figure.subplots()
@@ -46,6 +68,7 @@ def risk_coverage_plot(curves: Mapping[str, RiskCoverage], path: str | Path) -> 
 
 
 def reliability_figure(calibration: Calibration) -> Figure:
+    """Return the figure that `reliability_plot` saves."""
     figure = style.new_figure(4.4, 5.4)
     above, below = figure.subplots(2, sharex=True, height_ratios=(3.4, 1))
     filled = calibration.count > 0
@@ -61,7 +84,9 @@ def reliability_figure(calibration: Calibration) -> Figure:
     gaps = above.bar(left, confidence - accuracy, bottom=accuracy, **hatched, **shape)
     (diagonal,) = above.plot([0, 1], [0, 1], "--", color="black", linewidth=1)
     above.set(xlim=(0, 1), ylim=(0, 1))
-    style.dress(above, ylabel="Accuracy", title=f"ECE {calibration.ece:.2%}    MCE {calibration.mce:.2%}")
+    style.label_axes(
+        above, ylabel="Accuracy", title=f"ECE {calibration.ece:.2%}    MCE {calibration.mce:.2%}"
+    )
     labels = ["Accuracy", "Gap to confidence", "Calibrated"]
     style.legend(figure, [bars, gaps, diagonal], labels, loc="outside lower center", ncols=3, columnspacing=1)
 
@@ -69,7 +94,7 @@ def reliability_figure(calibration: Calibration) -> Figure:
     # Most rows of a good model share the last bin, and a linear axis would hide all the others.
     below.set(yscale="log", ylim=(0.5, 3 * max(calibration.count.max(), 4)))
     below.yaxis.set_minor_locator(NullLocator())
-    style.dress(below, "Confidence", "Count")
+    style.label_axes(below, "Confidence", "Count")
     return figure
 
 
@@ -88,5 +113,5 @@ def draw_risk_coverage(axes: Axes, curves: Mapping[str, RiskCoverage]) -> tuple[
     axes.set(xlim=(0, 1), ylim=(0, 1.15 * top or 0.01))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    style.dress(axes, "Coverage", "Risk (error among accepted)")
+    style.label_axes(axes, "Coverage", "Risk (error among accepted)")
     return handles, [f"{name} (AURC {curve.aurc:#.3g})" for name, curve in curves.items()]

@@ -11,10 +11,17 @@ from socrates_fast.plots import style
 
 _COLUMNS = 8
 _CAPTION_LENGTH = 24
+_CAPTION_STYLE = {"ha": "center", "va": "top", "fontsize": 7, **style.PLAIN_TEXT}
 
 
 class Section(NamedTuple):
-    """Float images of shape (n, channels, height, width) in [0, 1], with the lines of each one's caption."""
+    """A titled group of images on a sheet.
+
+    Attributes:
+        title: The heading above them.
+        images: Floats in [0, 1], of shape (n, channels, height, width).
+        captions: The lines of text below each image.
+    """
 
     title: str
     images: Tensor
@@ -22,7 +29,15 @@ class Section(NamedTuple):
 
 
 def sheet_plot(sections: Sequence[Section], path: str | Path) -> Path:
-    """Draw each section under its title, eight images to a row. A long caption line keeps its end."""
+    """Draw images with captions, eight to a row. A long line of a caption is cut at its start.
+
+    Args:
+        sections: The groups of images, from top to bottom.
+        path: The file to write. Its suffix gives the format: .png, .pdf or .svg.
+
+    Returns:
+        That path.
+    """
     rows = [math.ceil(len(section.captions) / _COLUMNS) for section in sections]
     heights = [0.4 + 1.65 * count for count in rows]
     figure = style.new_figure(1.45 * _COLUMNS, sum(heights))
@@ -40,14 +55,5 @@ def sheet_plot(sections: Sequence[Section], path: str | Path) -> Path:
             axes.imshow(image.cpu().expand(3, -1, -1).permute(1, 2, 0).clamp(0, 1).numpy())
             axes.set_axis_off()
             text = "\n".join(style.shortened(line, _CAPTION_LENGTH) for line in caption)
-            axes.text(
-                0.5,
-                -0.04,
-                text,
-                transform=axes.transAxes,
-                ha="center",
-                va="top",
-                fontsize=7,
-                **style.PLAIN_TEXT,
-            )
+            axes.text(0.5, -0.04, text, transform=axes.transAxes, **_CAPTION_STYLE)
     return style.save(figure, path)

@@ -27,19 +27,22 @@ PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def new_figure(width: float, height: float) -> Figure:
+    """Return a figure of this size in inches, which pyplot does not know of."""
     return Figure(figsize=(width, height), layout="constrained")
 
 
 def colour(number: int) -> str:
+    """Return the colour of the `number`th of several lines."""
     return _COLOURS[number % len(_COLOURS)]
 
 
 def line(number: int) -> dict[str, Any]:
-    """The style of the `number`th of several lines. Dashes differ too, because lines may overlap."""
+    """Return the style of the `number`th of several lines. Dashes differ too, because lines may overlap."""
     return {"color": colour(number), "linestyle": _DASHES[number % len(_DASHES)], "linewidth": 1.5}
 
 
-def dress(axes: Axes, xlabel: str = "", ylabel: str = "", title: str = "") -> None:
+def label_axes(axes: Axes, xlabel: str = "", ylabel: str = "", title: str = "") -> None:
+    """Label the axes, and give them the shared grid and font sizes."""
     axes.set_xlabel(xlabel, fontsize=10)
     axes.set_ylabel(ylabel, fontsize=10)
     axes.set_title(title, fontsize=10, loc="left")
@@ -49,8 +52,11 @@ def dress(axes: Axes, xlabel: str = "", ylabel: str = "", title: str = "") -> No
     axes.set_axisbelow(True)
 
 
+dress = label_axes  # MOVED
+
+
 def legend(owner: Axes | Figure, handles: Sequence[Artist], labels: Sequence[str], **options: Any) -> Legend:
-    """A legend whose labels stay text: `$x$` is not typeset, and `_name` is not hidden."""
+    """Add a legend whose labels stay text: `$x$` is not typeset, and `_name` is not hidden."""
     look = {"edgecolor": "none", "framealpha": 0.85, "fontsize": 9, **options}
     drawn = owner.legend(handles, ["label"] * len(labels), **look)
     for text, label in zip(drawn.get_texts(), labels, strict=True):
@@ -59,7 +65,7 @@ def legend(owner: Axes | Figure, handles: Sequence[Artist], labels: Sequence[str
 
 
 def shortened(text: str, length: int) -> str:
-    """The end of `text`, where a path has its name, with escapes for what no font draws."""
+    """Return the end of `text`, where a path has its file name, with control characters escaped."""
     text = text if text.isprintable() else repr(text)
     return text if len(text) <= length else f"…{text[1 - length :]}"
 
