@@ -1,4 +1,5 @@
-"""The reference trainer. `loop.train` trains with a `config.Config`, into a folder that `runs.run.Run` opens.
+"""The parts of the image trainer: settings, data, models, methods and the steps of an epoch.
 
-Nothing is imported here, so that the command line can read the settings without importing torch.
+`socrates_fast.workflows.train` puts them together. Nothing is imported here, so that the command line can
+read the settings without importing torch.
 """

@@ -9,9 +9,10 @@ from socrates_fast.training.config import Config
 
 
 class Augmenter:
-    """Holds an affine map for each training image, drawn once an epoch.
+    """Augments a batch on its device, by an affine map for each training image that is drawn once an epoch.
 
-    A shift by whole pixels gives exactly a random crop of the image padded with black.
+    A shift by whole pixels gives exactly a random crop of the image padded with black. `count` is the number
+    of training images, and `size` their height and width.
     """
 
     def __init__(self, config: Config, count: int, size: tuple[int, int], device: torch.device) -> None:
@@ -26,7 +27,7 @@ class Augmenter:
         self.maps = torch.zeros(count, 3, 2, device=device)
 
     def draw(self, generator: torch.Generator) -> None:
-        """Choose new maps, from a pixel's offset from the centre to where it is read."""
+        """Draw new maps. Each takes a pixel's offset from the centre to the place that it is read from."""
         count = len(self.maps)
         height, width = self.size
         turn, slant, side = torch.rand(3, count, generator=generator) * 2 - 1
@@ -42,6 +43,7 @@ class Augmenter:
         self.maps.copy_(torch.stack([x, y], 2))
 
     def __call__(self, images: Tensor, index: Tensor) -> Tensor:
+        """Return the `images`, each under the map of its row in `index`."""
         if not self.active:
             return images
         grid = torch.bmm(self.points.expand(len(index), -1, -1), self.maps.index_select(0, index))
@@ -49,9 +51,9 @@ class Augmenter:
 
 
 class Mixer:
-    """Mixup (Zhang et al., 2018), with a share for each training image, drawn once an epoch.
+    """Mixup (Zhang et al., 2018), with a share for each of `count` training images, drawn once an epoch.
 
-    torchvision's draws on the host in every step, which a CUDA graph would not replay.
+    torchvision's MixUp draws on the host in every step, which a CUDA graph would not replay.
     """
 
     def __init__(self, config: Config, count: int, classes: int, device: torch.device) -> None:
@@ -60,13 +62,14 @@ class Mixer:
         self.shares = torch.ones(count, device=device)
 
     def draw(self, seed: int) -> None:
+        """Draw new shares."""
         shares = np.random.RandomState(seed).beta(self.config.mixup, self.config.mixup, len(self.shares))
         # An image keeps the larger share of its blend, because the running target is that image's.
         self.shares.copy_(torch.from_numpy(np.maximum(shares, 1 - shares).astype(np.float32)))
 
     def __call__(self, images: Tensor, labels: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-        """The blends, and their labels as a row over the real classes."""
-        # Half a batch away, the partner is the same however many ranks share that half evenly.
+        """Return the blended images, and their labels as rows over the real classes."""
+        # Each image's partner is half a batch away, so that the pairs do not depend on the number of ranks.
         half = len(index) // 2
         share = self.shares.index_select(0, index)[:, None]
         smoothing = self.config.label_smoothing

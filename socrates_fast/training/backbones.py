@@ -16,23 +16,31 @@ _TIMM = "timm:"
 
 
 class Backbone(NamedTuple):
+    """A library's classifier, with its head taken off.
+
+    Attributes:
+        body: Images to features.
+        head: The linear layer that was taken off.
+        normalization: The mean and deviation that the published weights expect.
+        head_path: The library's name for the head.
+        removed: The library's names for the tensors that the body no longer has.
+    """
+
     body: nn.Module
     head: nn.Linear
     normalization: tuple[Sequence[float], Sequence[float]]
-    """The mean and deviation that its published weights expect."""
     head_path: str
     removed: set[str]
-    """The library's names for the tensors that the body no longer has."""
 
     def renamed(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A state dict of the whole model, in the names that a `Classifier` gives its parts."""
+        """Return the library's `state` dict under the names that a `Classifier` uses."""
         body = {f"body.{name}": tensor for name, tensor in state.items() if name not in self.removed}
         paths = {f"head.{part}": f"{self.head_path}.{part}" for part in ("weight", "bias")}
         return body | {name: state[path] for name, path in paths.items() if path in state}
 
 
 def own_size(model: str) -> int | None:
-    """The side of the images that a model's published weights are for, or None to leave it to the data."""
+    """Return the image side that a model's published weights need, or None if any will do."""
     if model.startswith(_TIMM):
         return _timm_weights(model)[1].input_size[-1]
     name, weights = _torchvision_weights(model)
@@ -40,12 +48,10 @@ def own_size(model: str) -> int | None:
 
 
 def load(config: Config, size: tuple[int, int], *, fetch: bool) -> Backbone:
-    """With `fetch=False`, a pretrained model has the shape of its published weights, but not their values."""
-    return (
-        _from_timm(config, size, fetch)
-        if config.model.startswith(_TIMM)
-        else _from_torchvision(config, fetch)
-    )
+    """Build the backbone that `config` names. Its published weights are loaded only with `fetch`."""
+    if config.model.startswith(_TIMM):
+        return _from_timm(config, size, fetch)
+    return _from_torchvision(config, fetch)
 
 
 def _from_torchvision(config: Config, fetch: bool) -> Backbone:
@@ -62,7 +68,7 @@ def _from_torchvision(config: Config, fetch: bool) -> Backbone:
         options = {"transform_input": config.pretrained, "init_weights": not config.pretrained}
     if config.pretrained and (side := own_size(config.model)):
         options = {"image_size": side}
-    with _fetching(name):
+    with _downloading(name):
         net = models.get_model(name, weights=weights if fetch else None, **options)
     whole = set(net.state_dict())
     for part in auxiliary:
@@ -104,7 +110,7 @@ def _from_timm(config: Config, size: tuple[int, int], fetch: bool) -> Backbone:
             raise _not_downloaded(name)
         options["pretrained_cfg_overlay"] = {"file": cached, "custom_load": False}
     try:
-        with _fetching(name):
+        with _downloading(name):
             net: Any = timm.create_model(name, pretrained=fetch, **options)
     except AssertionError as error:
         raise ValueError(
@@ -136,7 +142,8 @@ def _timm_weights(model: str) -> tuple[str, Any]:
 
 
 @contextmanager
-def _fetching(name: str) -> Iterator[None]:
+def _downloading(name: str) -> Iterator[None]:
+    """Keep a download's progress off stdout, and name the model if it fails."""
     try:
         with redirect_stdout(sys.stderr):
             yield

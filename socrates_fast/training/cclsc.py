@@ -11,7 +11,7 @@ from socrates_fast.training.models import Classifier
 
 
 class Queue(nn.Module):
-    """The latest unit features, oldest first, with their predicted class: -1 where a place is still empty."""
+    """The latest `size` unit features, oldest first, with their predicted class, or -1 while empty."""
 
     features: Tensor
     predicted: Tensor
@@ -22,6 +22,7 @@ class Queue(nn.Module):
         self.register_buffer("predicted", torch.full((size,), -1))
 
     def push(self, features: Tensor, predicted: Tensor, chosen: Tensor) -> None:
+        """Append the rows that the mask `chosen` marks, and drop as many of the oldest."""
         # A stable sort moves the rows not chosen to the front, where they drop out before the oldest do.
         keep = torch.cat([torch.ones_like(self.predicted), chosen.long()]).argsort(stable=True)[len(chosen) :]
         self.features.copy_(torch.cat([self.features, features]).index_select(0, keep))
@@ -29,7 +30,7 @@ class Queue(nn.Module):
 
 
 class Contrast(nn.Module):
-    """Draws a sample towards the right predictions of its class, and away from those mistaken for it."""
+    """Pulls a sample's features towards right predictions of its class, and away from wrong ones."""
 
     def __init__(self, model: Classifier, queue_size: int, temperature: float, momentum: float) -> None:
         super().__init__()
@@ -40,20 +41,20 @@ class Contrast(nn.Module):
         self.momentum = momentum
 
     def forward(self, features: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
-        """The batch's mean of L_csc, against the queues as they stand."""
+        """Return the batch's mean contrastive term, against the queues as they are now."""
         # `cat` copies, so the queues are free to move before the backward pass.
         keys = torch.cat([self.right.features, self.wrong.features])
         to_right, to_wrong = (F.normalize(features.float()) @ keys.T / self.temperature).chunk(2, 1)
         positive = self.right.predicted == labels[:, None]
         negative = self.wrong.predicted == labels[:, None]
         # A row of -inf would have a NaN gradient.
-        rivals = to_wrong.masked_fill(~negative, -1e30).logsumexp(1, keepdim=True)
-        mean = (F.softplus(rivals - to_right) * positive).sum(1) / positive.sum(1).clamp(min=1)
+        negatives = to_wrong.masked_fill(~negative, -1e30).logsumexp(1, keepdim=True)
+        mean = (F.softplus(negatives - to_right) * positive).sum(1) / positive.sum(1).clamp(min=1)
         return (logits.detach().float().softmax(1).amax(1) * mean).mean()
 
     @torch.no_grad()
     def observe(self, model: Classifier, images: Tensor, labels: Tensor) -> None:
-        """Move the encoder towards `model`, and queue what it makes of the batch."""
+        """Move the encoder towards `model`, and queue the encoder's features of the batch."""
         get_ema_multi_avg_fn(self.momentum)(_weights(self.encoder), _weights(model), None)
         features, logits = self.encoder.eval().features_and_logits(images)
         features = F.normalize(features.float())

@@ -1,9 +1,11 @@
-"""Every setting of a run, declared once: its type, default, range and the help of its flag."""
+"""Every setting of a run, declared once with its type, default, range and help."""
 
 # `_setting` returns a dataclass field, which ruff cannot see.
 # ruff: noqa: RUF009
 
+import inspect
 import math
+import re
 from dataclasses import KW_ONLY, dataclass, field, fields
 from types import UnionType
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
@@ -31,102 +33,142 @@ ONLY_WITH = {
 }
 
 
-def _setting(
-    default: Any, group: str, text: str, low: float = 0, high: float = math.inf, *, free: bool = False
-) -> Any:
-    """A number must lie in [low, high]. A `free` setting may change when a run is resumed."""
-    return field(default=default, metadata={"group": group, "help": text, "range": (low, high), "free": free})
+def _setting(default: Any, group: str, low: float = 0, high: float = math.inf, *, free: bool = False) -> Any:
+    """Declare a setting. A number must lie in [low, high]. A `free` one may change on resuming."""
+    return field(default=default, metadata={"group": group, "range": (low, high), "free": free})
 
 
 @dataclass(frozen=True)
 class Config:
-    """The settings of a run. `recipes.configure` fills them from a recipe."""
+    """The settings of a training run. Each is also a flag of `socrates-fast train`.
 
-    recipe: Recipe = _setting("default", "Run", "A named set of settings; any flag overrides it.")
-    seed: int = _setting(0, "Run", "Seeds the weights, batch order, augmentation and dropout.", 0, 2**32)
-    bins: int = _setting(15, "Run", "Calibration bins.", 1, 1000)
-    checkpoint_every: int = _setting(1, "Run", "Epochs between checkpoints.", 1, free=True)
+    Make one with `recipes.configure`, which applies the recipe and the defaults that depend on the data.
 
-    data: str = _setting(
-        "digits", "Data", f"{', '.join(NAMED_DATA)}, an image folder or an .npz file.", free=True
-    )
-    data_dir: str = _setting("data", "Data", "Where named data sets are kept.", free=True)
-    download: bool = _setting(True, "Data", "Download a missing data set or pretrained weights.", free=True)
-    image_size: int | None = _setting(None, "Data", "Resize to a square of this side.", 4, MAX_SIDE)
-    val_fraction: float = _setting(0.1, "Data", "Share of the training set held out to validate.", 0, 0.9)
-    extra_test: tuple[str, ...] = _setting(
-        (), "Data", "A further test set: CIFAR-C .npy, its folder, images or .npz. Repeatable.", free=True
-    )
-    normalize: Literal["data", "symmetric", "imagenet", "weights"] = _setting(
-        "data",
-        "Data",
-        "By the training set's statistics, to [-1, 1], as for ImageNet, or as the weights were.",
-    )
-    shift: int | None = _setting(None, "Data", "Largest random shift in pixels: side / 8, at most 4.")
-    flip: bool = _setting(False, "Data", "Mirror half of the images.")
-    rotate: float = _setting(0.0, "Data", "Largest random rotation in degrees.", 0, 180)
-    shear: float = _setting(0.0, "Data", "Largest random shear in degrees.", 0, 60)
+    Attributes:
+        recipe: A named set of settings; any flag overrides it.
+        seed: Seeds the weights, batch order, augmentation and dropout.
+        bins: Calibration bins.
+        checkpoint_every: Epochs between checkpoints. The last epoch always has one.
+        data: digits, cifar10, cifar100, svhn, food101, fashion-mnist, an image folder or an .npz file.
+        data_dir: Where named data sets are kept.
+        download: Download a missing data set or pretrained weights; otherwise they must be on the machine.
+        image_size: Scale and crop images to a square of this side, at most 2048. By default, the data's size.
+        val_fraction: Share of the training set held out to validate; 0.2 for digits.
+        extra_test: A further test set: an image folder, an .npz, or a .npy of CIFAR-C beside its labels.npy,
+            or the folder of those. Repeatable.
+        normalize: By the training set's mean and deviation, to the range -1 to 1, as for ImageNet, or as the
+            weights were trained, which is the default when fine-tuning.
+        shift: Largest random shift in pixels, with black padding. By default side / 8, at most 4; 0 for
+            digits.
+        flip: Mirror half of the images. On by default for CIFAR, Food-101 and Fashion-MNIST.
+        rotate: Largest random rotation in degrees.
+        shear: Largest random shear in degrees.
+        model: small-cnn, deep-cnn, vgg16, a torchvision name or timm:NAME.
+        pretrained: Start from the model's published weights.
+        loss: The training method.
+        variant: Socrates as in the paper, or as in its authors' code.
+        warmup_epochs: Epochs before the full loss: half for sat and ccl-sc, a third for gamblers, else 0.
+        gamma: Focal exponent of socrates and focal.
+        target_momentum: Momentum of the running targets.
+        reward: Reward of gamblers.
+        queue_size: Length of each ccl-sc queue; 3000 for cifar100 and food101.
+        contrast_weight: Weight of the ccl-sc term.
+        contrast_temperature: Temperature of the ccl-sc term; 0.1 for cifar100 and food101.
+        encoder_momentum: Momentum of ccl-sc's copy of the model.
+        epochs: Passes over the training set.
+        batch_size: Images in a step, over all processes; 64 for digits.
+        lr: Initial learning rate; 0.01 when fine-tuning. It is constant within an epoch.
+        momentum: Momentum of SGD.
+        nesterov: Use Nesterov momentum.
+        weight_decay: On every parameter: L2 for SGD, decoupled for AdamW.
+        schedule: How the learning rate falls.
+        lr_decay: Factor of the step schedule.
+        lr_step: Epochs between the steps of that schedule.
+        device: auto, cpu, cuda, cuda:N or mps. auto takes CUDA if there is one.
+        backend: The kernels of the loss and the metrics. reference is the plain PyTorch oracle.
+        precision: Autocast for training steps. Held-out predictions are always float32, with TF32 off.
+        channels_last: Keep activations channels-last.
+        compile: Pass the model through torch.compile for training steps.
+        cuda_graph: Replay each step, from augmentation to the optimiser, as one CUDA graph. One process only.
+        workers: Processes that decode large images.
+        split_by: Hold out image files by a hash of their name, or by their place in the folder.
+        label_noise: Flip this share of the training labels, by the seed.
+        mixup: Blend pairs of images and labels by Beta(this, this); try 0.2. Not with ccl-sc.
+        label_smoothing: Spread this share of a label over the real classes.
+        balance: Weigh each class by the inverse of its frequency.
+        weights: Start from this run, or this file of weights.
+        optimizer: With adamw the default learning rate is 1e-3, or 3e-4 when fine-tuning, and the default
+            weight decay 0.01, whatever the recipe.
+        average: End with a moving average of the weights.
+        keep: The epoch whose model the run ends with: the last, or the most accurate on the tune rows.
+        tune_fraction: Share of the training set held out to choose the best epoch.
+        tensorboard: Write the curves for TensorBoard too.
 
-    model: str = _setting(
-        "small-cnn", "Method", "small-cnn, deep-cnn, vgg16, a torchvision name or timm:NAME."
-    )
-    pretrained: bool = _setting(False, "Method", "Start from the model's published weights.")
-    loss: Loss = _setting("socrates", "Method", "The training method.")
-    variant: Literal["paper", "authors"] = _setting(
-        "paper", "Method", "Socrates as in the paper, or as in its authors' code."
-    )
-    warmup_epochs: int = _setting(
-        0, "Method", "Epochs before the full loss: half for sat and ccl-sc, a third for gamblers, else 0."
-    )
-    gamma: float = _setting(2.0, "Method", "Focal exponent of socrates and focal.")
-    target_momentum: float = _setting(0.9, "Method", "Momentum of the running targets.", 0, 1)
-    reward: float = _setting(2.2, "Method", "Reward of gamblers.")
-    queue_size: int = _setting(300, "Method", "Length of each ccl-sc queue.", 1, 2**20)
-    contrast_weight: float = _setting(1.0, "Method", "Weight of the ccl-sc term.")
-    contrast_temperature: float = _setting(0.5, "Method", "Temperature of the ccl-sc term.", 1e-3)
-    encoder_momentum: float = _setting(0.999, "Method", "Momentum of ccl-sc's copy of the model.", 0, 1)
+    Raises:
+        ValueError: If a setting has the wrong type, is out of range, or contradicts another.
+    """
 
-    epochs: int = _setting(30, "Optimiser", "Passes over the training set.", 1, free=True)
-    batch_size: int = _setting(128, "Optimiser", "Images in a step, over all processes.", 2)
-    lr: float = _setting(0.1, "Optimiser", "Initial learning rate.", 0, 1e30)
-    momentum: float = _setting(0.9, "Optimiser", "Momentum of SGD.", 0, 1)
-    nesterov: bool = _setting(False, "Optimiser", "Use Nesterov momentum.")
-    weight_decay: float = _setting(5e-4, "Optimiser", "On every parameter: L2 for SGD, decoupled for AdamW.")
-    schedule: Literal["cosine", "step"] = _setting("cosine", "Optimiser", "How the learning rate falls.")
-    lr_decay: float = _setting(0.5, "Optimiser", "Factor of the step schedule.", 0, 1)
-    lr_step: int = _setting(25, "Optimiser", "Epochs between the steps of that schedule.", 1)
+    recipe: Recipe = _setting("default", "Run")
+    seed: int = _setting(0, "Run", 0, 2**32)
+    bins: int = _setting(15, "Run", 1, 1000)
+    checkpoint_every: int = _setting(1, "Run", 1, free=True)
 
-    device: str = _setting("auto", "Speed", "auto, cpu, cuda, cuda:N or mps.", free=True)
-    backend: Literal["auto", "triton", "cpu", "reference"] = _setting(
-        "auto", "Speed", "The kernels of the loss and the metrics.", free=True
-    )
-    precision: Literal["fp32", "bf16", "fp16"] = _setting("fp32", "Speed", "Precision of training steps.")
-    channels_last: bool = _setting(True, "Speed", "Keep activations channels-last.", free=True)
-    compile: bool = _setting(False, "Speed", "Pass the model through torch.compile.", free=True)
-    cuda_graph: bool = _setting(False, "Speed", "Replay each step as a CUDA graph.", free=True)
-    workers: int = _setting(2, "Speed", "Processes that decode large images.", 0, 256, free=True)
+    data: str = _setting("digits", "Data", free=True)
+    data_dir: str = _setting("data", "Data", free=True)
+    download: bool = _setting(True, "Data", free=True)
+    image_size: int | None = _setting(None, "Data", 4, MAX_SIDE)
+    val_fraction: float = _setting(0.1, "Data", 0, 0.9)
+    extra_test: tuple[str, ...] = _setting((), "Data", free=True)
+    normalize: Literal["data", "symmetric", "imagenet", "weights"] = _setting("data", "Data")
+    shift: int | None = _setting(None, "Data")
+    flip: bool = _setting(False, "Data")
+    rotate: float = _setting(0.0, "Data", 0, 180)
+    shear: float = _setting(0.0, "Data", 0, 60)
 
-    # The order above is released. Later settings are keywords, and stand here whatever their group.
+    model: str = _setting("small-cnn", "Method")
+    pretrained: bool = _setting(False, "Method")
+    loss: Loss = _setting("socrates", "Method")
+    variant: Literal["paper", "authors"] = _setting("paper", "Method")
+    warmup_epochs: int = _setting(0, "Method")
+    gamma: float = _setting(2.0, "Method")
+    target_momentum: float = _setting(0.9, "Method", 0, 1)
+    reward: float = _setting(2.2, "Method")
+    queue_size: int = _setting(300, "Method", 1, 2**20)
+    contrast_weight: float = _setting(1.0, "Method")
+    contrast_temperature: float = _setting(0.5, "Method", 1e-3)
+    encoder_momentum: float = _setting(0.999, "Method", 0, 1)
+
+    epochs: int = _setting(30, "Optimiser", 1, free=True)
+    batch_size: int = _setting(128, "Optimiser", 2)
+    lr: float = _setting(0.1, "Optimiser", 0, 1e30)
+    momentum: float = _setting(0.9, "Optimiser", 0, 1)
+    nesterov: bool = _setting(False, "Optimiser")
+    weight_decay: float = _setting(5e-4, "Optimiser")
+    schedule: Literal["cosine", "step"] = _setting("cosine", "Optimiser")
+    lr_decay: float = _setting(0.5, "Optimiser", 0, 1)
+    lr_step: int = _setting(25, "Optimiser", 1)
+
+    device: str = _setting("auto", "Speed", free=True)
+    backend: Literal["auto", "triton", "cpu", "reference"] = _setting("auto", "Speed", free=True)
+    precision: Literal["fp32", "bf16", "fp16"] = _setting("fp32", "Speed")
+    channels_last: bool = _setting(True, "Speed", free=True)
+    compile: bool = _setting(False, "Speed", free=True)
+    cuda_graph: bool = _setting(False, "Speed", free=True)
+    workers: int = _setting(2, "Speed", 0, 256, free=True)
+
+    # Programs may give the settings above by position, so newer ones stand below, whatever their group.
     _: KW_ONLY
-    split_by: Literal["name", "position"] = _setting(
-        "name", "Data", "Hold out image files by a hash of their name, or by their place in the folder."
-    )
-    label_noise: float = _setting(0.0, "Data", "Flip this share of the training labels, by the seed.", 0, 1)
-    mixup: float = _setting(
-        0.0, "Data", "Blend pairs of images and labels by Beta(this, this); try 0.2.", 0, 100
-    )
-    label_smoothing: float = _setting(
-        0.0, "Method", "Spread this share of a label over all classes.", 0, 0.99
-    )
-    balance: bool = _setting(False, "Method", "Weigh each class by the inverse of its frequency.")
-    weights: str | None = _setting(None, "Method", "Start from this run, or this file of weights.")
-    optimizer: Literal["sgd", "adamw"] = _setting("sgd", "Optimiser", "adamw has its own default --lr.")
-    average: bool = _setting(False, "Optimiser", "End with a moving average of the weights.")
-    keep: Literal["last", "best"] = _setting("last", "Run", "The epoch whose model the run ends with.")
-    tune_fraction: float = _setting(
-        0.1, "Run", "Share of the training set held out to choose the best epoch.", 0.001, 0.9
-    )
-    tensorboard: bool = _setting(False, "Run", "Write the curves for TensorBoard too.", free=True)
+    split_by: Literal["name", "position"] = _setting("name", "Data")
+    label_noise: float = _setting(0.0, "Data", 0, 1)
+    mixup: float = _setting(0.0, "Data", 0, 100)
+    label_smoothing: float = _setting(0.0, "Method", 0, 0.99)
+    balance: bool = _setting(False, "Method")
+    weights: str | None = _setting(None, "Method")
+    optimizer: Literal["sgd", "adamw"] = _setting("sgd", "Optimiser")
+    average: bool = _setting(False, "Optimiser")
+    keep: Literal["last", "best"] = _setting("last", "Run")
+    tune_fraction: float = _setting(0.1, "Run", 0.001, 0.9)
+    tensorboard: bool = _setting(False, "Run", free=True)
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -152,6 +194,7 @@ class Config:
 
     @property
     def method(self) -> MethodEntry:
+        """The entry of the method table that `loss` names."""
         return METHODS[self.loss]
 
     @property
@@ -160,24 +203,42 @@ class Config:
         return self.method.idk
 
     def learning_rate(self, epoch: int) -> float:
-        """The rate throughout an epoch, counted from 0."""
+        """Return the learning rate throughout an epoch.
+
+        Args:
+            epoch: The epoch, counted from 0.
+        """
         if self.schedule == "step":
             return self.lr * self.lr_decay ** (epoch // self.lr_step)
         return self.lr * (1 + math.cos(math.pi * epoch / self.epochs)) / 2
 
     def reads(self, name: str) -> bool:
-        """Whether a setting has any effect beside the others."""
+        """Return whether a setting has any effect, given the others.
+
+        Args:
+            name: The setting, such as `"gamma"`.
+        """
         if name not in ONLY_WITH:
             return True
         other, values = ONLY_WITH[name]
         return getattr(self, other) in values
 
     def fixed(self) -> dict[str, Any]:
-        """The settings that cannot change within a run."""
+        """Return the settings that cannot change when a run is resumed, by name."""
         return {s.name: getattr(self, s.name) for s in fields(self) if not s.metadata["free"]}
 
 
+# The help of each flag is its setting's entry in the docstring.
+HELP = {
+    name: " ".join(text.split())
+    for name, text in re.findall(r"^ {4}(\w+): (.+(?:\n {8}.+)*)", inspect.getdoc(Config) or "", re.M)
+}
+for _field in fields(Config):  # MOVED
+    _field.metadata = {**_field.metadata, "help": HELP.get(_field.name)}  # type: ignore[assignment]
+
+
 def flag(name: str) -> str:
+    """Return the command-line flag of the setting with this `name`."""
     return "--" + name.replace("_", "-")
 
 

@@ -11,9 +11,9 @@ _EAGER_STEPS = 3
 
 
 class Replayed:
-    """Calls `step` exactly once for each call: eagerly at first and for short batches, else by replay.
+    """Runs `step` once for each call: by replaying a CUDA graph, or eagerly at first and for short batches.
 
-    `step` must keep all its effects in tensors that stay where they are.
+    `step` may change only tensors whose addresses stay the same. `full_batch` is the size that is captured.
     """
 
     def __init__(self, step: Callable[..., None], full_batch: int) -> None:
@@ -27,8 +27,8 @@ class Replayed:
         # An older graph that the collector freed in the middle of a capture would spoil it.
         gc.collect()
 
-    def assume(self, constants: Hashable) -> None:
-        """Name the Python values that a capture bakes in. When they change, the step is captured again."""
+    def set_constants(self, constants: Hashable) -> None:
+        """Give the Python values that the step depends on. When they change, it is captured again."""
         if constants != self.constants:
             self.constants = constants
             self.graph = None

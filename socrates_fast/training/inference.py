@@ -34,7 +34,7 @@ def without_tf32() -> Iterator[None]:
 
 @torch.no_grad()
 def predict_split(model: Classifier, split: Split, world: World, batch_size: int, workers: int = 0) -> Tensor:
-    """The logits of every row, on every rank. Each row goes through the model once."""
+    """Return the logits of every row, on every rank. Each row goes through the model on one rank."""
     device = world.device
     pixels_at_once = 2**17 if device.type == "cpu" else 2**20
     size = max(batch_size // world.size, pixels_at_once // math.prod(split.shape[1:]))

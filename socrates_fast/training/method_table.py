@@ -5,24 +5,33 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class MethodEntry:
+    """What the trainer needs to know of a method.
+
+    Attributes:
+        title: Its name in tables and plots.
+        criterion: The name of its class in `socrates_fast.losses`.
+        options: For each keyword of the criterion, the setting that gives its value.
+        constants: Keywords of the criterion with fixed values.
+        idk: Whether the model has an idk output.
+        running_targets: Whether the criterion keeps a target for each sample.
+        has_warmup: Whether the first epochs can use a simpler loss.
+        warmup_divisor: The default warm-up is the epochs over this. The Socrates paper has 150 or 100 of 300.
+        contrast: Whether CCL-SC's term is added to the criterion.
+    """
+
     title: str
     criterion: str
-    """The name of its class in `socrates_fast.losses`."""
     options: dict[str, str] = field(default_factory=dict)
-    """For each keyword of the criterion, the setting that gives it."""
     constants: dict[str, float] = field(default_factory=dict)
-    """The keywords that no setting gives."""
     idk: bool = False
     running_targets: bool = False
     has_warmup: bool = False
     warmup_divisor: int | None = None
-    """The default warm-up is the epochs divided by this. The Socrates paper has 150 or 100 of 300."""
     contrast: bool = False
-    """Whether CCL-SC's term is added to the criterion."""
 
     @property
     def settings(self) -> set[str]:
-        """Those that it reads and some other method does not."""
+        """The names of the settings that this method uses and some other does not."""
         of_contrast = ("queue_size", "contrast_weight", "contrast_temperature", "encoder_momentum")
         return {*self.options.values(), *(of_contrast if self.contrast else ())}
 
@@ -52,6 +61,7 @@ METHODS = {
     "ccl-sc": MethodEntry(
         "CCL-SC", "FocalLoss", constants={"gamma": 0.0}, has_warmup=True, warmup_divisor=2, contrast=True
     ),
-    # Last, so that its row with a temperature shifts no other method's colour.
+    # Last, so that its extra row in `compare`, with a temperature, shifts no other method's colour.
+    # Not `CrossEntropyLoss`, which refuses class weights together with smoothing or mixup.
     "ce": MethodEntry("cross-entropy", "FocalLoss", constants={"gamma": 0.0}),
 }

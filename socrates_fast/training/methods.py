@@ -33,12 +33,21 @@ def _build_criterion(config: Config, samples: int, class_weights: Tensor | None,
 
 
 def balancing_weights(labels: Tensor, classes: int) -> Tensor:
-    """The weight of each class with which all count alike."""
+    """Return the class weights with which every class counts alike."""
     return len(labels) / (classes * labels.bincount(minlength=classes).clamp(min=1))
 
 
 class Method(nn.Module):
-    """From a batch of training images to its loss."""
+    """A model with its loss: takes a batch of training images, and gives the loss.
+
+    Args:
+        config: The run's settings.
+        model: The network.
+        samples: The number of training images.
+        full_batch: The usual size of this rank's batches. Only that size is compiled.
+        class_weights: A weight for each class, if any.
+        on_cpu: Whether it will train on a CPU.
+    """
 
     lowest_targets: Tensor | None
 
@@ -58,7 +67,7 @@ class Method(nn.Module):
         # For other logits a CPU's forward pass writes the gradient itself, and a GPU reuses memory anyway.
         overwrite = on_cpu and (config.precision != "fp32" or model.head.out_features > _WIDE_ROW)
         self.criterion = _build_criterion(config, samples, class_weights, overwrite)
-        # A network that comes to memorise a wrong label raises its target again.
+        # For `suspects`. The last targets would not do: one rises again once a wrong label is memorised.
         self.register_buffer("lowest_targets", torch.ones(samples) if config.method.running_targets else None)
         self.contrast = None
         if config.method.contrast:
@@ -69,17 +78,20 @@ class Method(nn.Module):
         self.warming_up = config.warmup_epochs > 0
 
     def set_epoch(self, epoch: int) -> None:
+        """Begin an `epoch`, counted from 0, which may end the warm-up."""
         self.criterion.set_epoch(epoch)
         self.warming_up = epoch < self.config.warmup_epochs
         if self.contrast is not None and epoch == self.config.warmup_epochs:
             self.contrast.encoder.load_state_dict(self.model.state_dict())
 
     def end_epoch(self) -> None:
+        """Share the running targets among the ranks, and record each sample's lowest so far."""
         self.criterion.sync()
         if self.lowest_targets is not None:
             self.lowest_targets.clamp_(max=self.criterion.targets)
 
     def forward(self, images: Tensor, labels: Tensor, index: Tensor, meter: Meter | None = None) -> Tensor:
+        """Return the loss of the training rows `index`, and add their predictions to the `meter`."""
         # An epoch's one short batch is not worth a second compilation.
         compiled = self.compiled if len(images) == self.full_batch else None
         with self._autocast(images):

@@ -18,7 +18,13 @@ _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Classifier(nn.Module):
-    """Float images in [0, 1], (n, channels, height, width), to logits."""
+    """Takes float images in [0, 1], of shape (n, channels, height, width), and gives logits.
+
+    Args:
+        body: Normalised images to features.
+        head: Features to logits.
+        channels: The number of channels that the body takes.
+    """
 
     mean: Tensor
     std: Tensor
@@ -32,13 +38,16 @@ class Classifier(nn.Module):
         self.head = head
 
     def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the body's features of the `images`, and their logits."""
         features = self.body((images - self.mean) / self.std)
         return features, self.head(features)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the logits of the `images`."""
         return self.features_and_logits(images)[1]
 
     def fit_normalization(self, how: str, train: Split) -> None:
+        """Set the normalisation as the setting `normalize`, given as `how`, says for the `train` split."""
         if how == "weights":
             return
         if how == "data":
@@ -50,13 +59,14 @@ class Classifier(nn.Module):
         self.set_normalization(mean, std)
 
     def set_normalization(self, mean: Tensor, std: Tensor) -> None:
+        """Set each channel's `mean` and `std`."""
         self.mean.copy_(mean.view(-1, 1, 1))
         self.std.copy_(std.view(-1, 1, 1).clamp(min=1 / 255))
 
 
 def with_own_size(config: Config) -> Config:
-    """The settings, with the image size that the pretrained weights call for, unless one was given."""
-    if config.image_size is not None or not config.pretrained or config.model in _OWN:
+    """Return the settings with the image size of the pretrained weights, unless one was given."""
+    if config.image_size is not None or not config.pretrained or config.model in _BUILT_IN:
         return config
     return replace(config, image_size=backbones.own_size(config.model))
 
@@ -70,14 +80,23 @@ def build_model(
     start: Weights | None = None,
     names: Sequence[str] = (),
 ) -> Classifier:
-    """The model that `config` names. With `fetch=False` no pretrained weights are loaded into it.
+    """Build the model that `config` names.
 
-    The weights of a `start` take the place of those. Its head is matched to the classes by their `names`.
+    Args:
+        config: The run's settings.
+        shape: The images' channels, height and width.
+        classes: The number of real classes.
+        fetch: Load the published weights of a pretrained model. Otherwise it only has their shape.
+        start: Weights to load instead of the published ones.
+        names: The class names, by which the head of `start` is matched.
+
+    Raises:
+        ValueError: If there is no such model, or the images or weights do not fit it.
     """
-    if config.model in _OWN:
+    if config.model in _BUILT_IN:
         if config.pretrained and not config.weights:
             raise ValueError(f"{config.model} has no pretrained weights; try resnet34 or torchvision:vgg16")
-        model = _OWN[config.model](shape[0], classes + config.idk)
+        model = _BUILT_IN[config.model](shape[0], classes + config.idk)
     else:
         backbone = backbones.load(config, shape[1:], fetch=fetch and config.pretrained and start is None)
         model = _with_head(backbone, config, shape, classes)
@@ -118,7 +137,7 @@ def _cnn(widths: Sequence[int], channels: int, outputs: int) -> Classifier:
     for number, width in enumerate(widths):
         pool = number < len(widths) - 2
         layers.append(nn.Conv2d(previous, width, 3, padding=1, bias=False))
-        # Pooling first leaves the other two a quarter of the work.
+        # Pooling before BatchNorm and ReLU leaves them a quarter of the work.
         layers += [nn.MaxPool2d(2, ceil_mode=True)] * pool + [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
         previous = width
     body = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
@@ -148,7 +167,7 @@ def _vgg16(channels: int, outputs: int) -> Classifier:
     return model
 
 
-_OWN: dict[str, Callable[[int, int], Classifier]] = {
+_BUILT_IN: dict[str, Callable[[int, int], Classifier]] = {
     "small-cnn": partial(_cnn, (16, 32, 64, 64)),
     "deep-cnn": partial(_cnn, (16, 32, 64, 128, 128)),
     "vgg16": _vgg16,

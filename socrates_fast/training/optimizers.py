@@ -1,5 +1,7 @@
 """Making the optimiser, and storing the state of any optimiser by the names of its weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -8,23 +10,13 @@ from socrates_fast.training.config import Config
 
 
 def build_optimizer(config: Config, model: nn.Module, device: torch.device) -> Optimizer:
+    """Make the optimiser that `config` names, fused where the `device` allows."""
     fused = device.type in ("cpu", "cuda")
+    options: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, "fused": fused}
     if config.optimizer == "adamw":
-        return torch.optim.AdamW(
-            model.parameters(),
-            config.lr,
-            weight_decay=config.weight_decay,
-            fused=fused,
-            capturable=config.cuda_graph,
-        )
-    optimizer = torch.optim.SGD(
-        model.parameters(),
-        config.lr,
-        config.momentum,
-        weight_decay=config.weight_decay,
-        nesterov=config.nesterov,
-        fused=fused,
-    )
+        return torch.optim.AdamW(model.parameters(), capturable=config.cuda_graph, **options)
+    options |= {"momentum": config.momentum, "nesterov": config.nesterov}
+    optimizer = torch.optim.SGD(model.parameters(), **options)
     # The fused step would leave these uninitialised if the gradient scaler skipped its first call.
     for weight in model.parameters():
         optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
@@ -32,7 +24,7 @@ def build_optimizer(config: Config, model: nn.Module, device: torch.device) -> O
 
 
 def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Tensor]:
-    """Each tensor as `WEIGHT.KEY`, such as `head.bias.momentum_buffer`."""
+    """Return each tensor of the state under `WEIGHT.KEY`, such as `head.bias.momentum_buffer`."""
     return {
         f"{name}.{key}": tensor
         for name, weight in model.named_parameters()
@@ -41,6 +33,7 @@ def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Tensor]
 
 
 def load_optimizer_state(optimizer: Optimizer, model: nn.Module, state: dict[str, Tensor]) -> None:
+    """Load a `state` that `optimizer_state` gave."""
     weights = dict(model.named_parameters())
     for path, tensor in state.items():
         name, _, key = path.rpartition(".")

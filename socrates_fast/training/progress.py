@@ -1,6 +1,7 @@
 """What a run shows: a line for each epoch on stderr, a bar on a terminal, and curves in TensorBoard."""
 
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,7 +9,6 @@ import rich.progress
 from rich.console import Console
 from rich.status import Status
 
-from socrates_fast.training.board import Board
 from socrates_fast.training.config import Config
 from socrates_fast.training.data import Data
 from socrates_fast.training.world import World
@@ -16,16 +16,24 @@ from socrates_fast.training.world import World
 _NAMED_CLASSES = 40
 
 
+def require_tensorboard() -> None:
+    """Refuse to go on if TensorBoard is not installed."""
+    if not find_spec("tensorboard"):
+        raise ValueError("--tensorboard needs one more package: pip install tensorboard")
+
+
 def _console(world: World) -> Console:
     return Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=world.rank > 0)
 
 
 def preparing(world: World) -> Status:
-    """A spinner, on a terminal, for the seconds that a folder of images takes to decode."""
+    """Show a spinner, on a terminal, while the data is read."""
     return _console(world).status("reading the data")
 
 
 class Progress:
+    """Shows a run's progress from the first process. It is a context manager."""
+
     def __init__(
         self,
         config: Config,
@@ -38,9 +46,14 @@ class Progress:
     ) -> None:
         epochs_done = len(history)
         self.epochs = config.epochs
-        self.board = (
-            Board(folder / "tensorboard", history) if config.tensorboard and world.rank == 0 else None
-        )
+        self.board = None
+        if config.tensorboard and world.rank == 0:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # Hide whatever an interrupted run wrote, and begin again with the history so far.
+            self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=1)
+        for line in history:
+            self._add_to_board(line)
         self.console = _console(world)
         self.bar = rich.progress.Progress(
             console=self.console, transient=True, disable=not self.console.is_terminal
@@ -72,9 +85,11 @@ class Progress:
             self.board.close()
 
     def step(self) -> None:
+        """Advance the bar by one training step."""
         self.bar.advance(self.task)
 
     def epoch(self, line: dict[str, Any], watched: str) -> None:
+        """Show an epoch's `line` of the history, with the figures of the split `watched`."""
         began = self.started
         self.started = time.perf_counter()
         train = line["train"]
@@ -84,13 +99,22 @@ class Progress:
             f"loss {train['loss']:.4f}  accuracy {train['accuracy']:7.2%}  "
             f"{watched} {held_out['accuracy']:7.2%}  ECE {held_out['ece']:.4f}  {self.started - began:.2f} s"
         )
-        if self.board is not None:
-            self.board.add(line)
+        self._add_to_board(line)
 
     def kept(self, line: dict[str, Any]) -> None:
-        self._say(
-            f"kept epoch {line['epoch']}, with accuracy {line['tune']['accuracy']:.2%} on the tune rows"
-        )
+        """Say that the epoch of this `line` was the best."""
+        accuracy = line["tune"]["accuracy"]
+        self._say(f"kept epoch {line['epoch']}, with accuracy {accuracy:.2%} on the tune rows")
+
+    def _add_to_board(self, line: dict[str, Any]) -> None:
+        if self.board is None:
+            return
+        self.board.add_scalar("lr", line["lr"], line["epoch"])
+        for split in ("train", "tune", "val", "test"):
+            for name, figure in (line.get(split) or {}).items():
+                if figure is not None:
+                    self.board.add_scalar(f"{name}/{split}", figure, line["epoch"])
+        self.board.flush()
 
     def _say(self, text: str) -> None:
         self.console.print(text, soft_wrap=True)

@@ -16,7 +16,7 @@ _BY_DATA: dict[str, dict[str, Any]] = {
     "fashion-mnist": {"flip": True},
 }
 
-_GAP = {
+_GAP_PAPER = {
     "data": "cifar100",
     "loss": "ce",
     "batch_size": 100,
@@ -29,7 +29,7 @@ _GAP = {
 }
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
-    # The winner of bench/evidence.py. It sets only the method, and so suits any data and model.
+    # It did best in experiments/evidence.py. It sets only the method, and so suits any data and model.
     "noisy-labels": {"loss": "socrates", "gamma": 0.0, "average": True, "keep": "best"},
     "socrates-paper": {
         "data": "cifar10",
@@ -48,7 +48,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "bins": 10,
     },
     "gap-vgg16": {
-        **_GAP,
+        **_GAP_PAPER,
         "model": "vgg16",
         "normalize": "symmetric",
         "epochs": 300,
@@ -59,7 +59,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "lr_step": 20,
     },
     "gap-efficientnet": {
-        **_GAP,
+        **_GAP_PAPER,
         "model": "efficientnet_b0",
         "pretrained": True,
         "normalize": "data",
@@ -77,8 +77,22 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 
 def configure(**given: Any) -> Config:
-    """The settings of a new run, from those `given` and their recipe."""
-    given = _tidied(given)
+    """Make the settings of a new run from a recipe.
+
+    Args:
+        **given: Any attributes of `Config`. They override the recipe, which overrides the data's defaults.
+
+    Returns:
+        The settings, with absolute paths. One that was given but has no effect gets a warning.
+
+    Raises:
+        ValueError: If a setting is empty, has the wrong type, is out of range, or contradicts another.
+
+    Example:
+        >>> configure(recipe="socrates-paper", loss="sat").warmup_epochs
+        150
+    """
+    given = _normalized(given)
     name = Config(recipe=given.get("recipe", "default")).recipe
     data = (RECIPES[name] | given).get("data", Config.data)
     settings = _BY_DATA.get(data, {}) | RECIPES[name]
@@ -97,11 +111,11 @@ def configure(**given: Any) -> Config:
     config = Config(**settings | given)
     if "warmup_epochs" not in given and (divisor := config.method.warmup_divisor):
         config = replace(config, warmup_epochs=config.epochs // divisor)
-    _warn_of_unread(config, [name for name in given if not config.reads(name)])
+    _warn_of_unused(config, [name for name in given if not config.reads(name)])
     return config
 
 
-def _warn_of_unread(config: Config, names: list[str]) -> None:
+def _warn_of_unused(config: Config, names: list[str]) -> None:
     of_method = [name for name in names if ONLY_WITH[name][0] in ("loss", "schedule")]
     if of_method:
         flags = ", ".join(map(flag, of_method))
@@ -113,8 +127,8 @@ def _warn_of_unread(config: Config, names: list[str]) -> None:
 
 
 def reconfigure(stored: Config, **given: Any) -> Config:
-    """The settings of a resumed run. Those `given` must agree with what it has trained on so far."""
-    given = _tidied(given)
+    """Return the settings of a resumed run. Those `given` may change only its free settings."""
+    given = _normalized(given)
     for name, value in stored.fixed().items():
         if given.get(name, value) != value:
             raise ValueError(
@@ -124,14 +138,15 @@ def reconfigure(stored: Config, **given: Any) -> Config:
     return replace(stored, **given)
 
 
-def _letters(name: str) -> str:
+def _loose(name: str) -> str:
+    """A name without its case, hyphens and underscores."""
     return name.lower().replace("-", "").replace("_", "")
 
 
-def _tidied(given: dict[str, Any]) -> dict[str, Any]:
+def _normalized(given: dict[str, Any]) -> dict[str, Any]:
     """One spelling for each name, and full paths, so that a run finds its data from any directory."""
 
-    def full(path: str | Path) -> str:
+    def absolute(path: str | Path) -> str:
         return str(Path(path).expanduser().absolute())
 
     given = dict(given)
@@ -141,17 +156,17 @@ def _tidied(given: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"{flag(setting)} is empty; give it a value, or leave it out")
     if "data" in given:
         typed = str(given["data"])
-        name = {_letters(name): name for name in NAMED_DATA}.get(_letters(typed))
+        name = {_loose(name): name for name in NAMED_DATA}.get(_loose(typed))
         # `CIFAR-10` is the named set unless a folder is called so; `cifar10` always is, `./cifar10` never.
         named = name is not None and (name == typed or not Path(typed).exists())
-        given["data"] = name if named else full(typed)
+        given["data"] = name if named else absolute(typed)
     if "model" in given:
         # `VGG-16` must be the papers' network, as `vgg16` is, and not torchvision's.
-        own = {_letters(name): name for name in ("small-cnn", "deep-cnn", "vgg16", "resnet34")}
-        given["model"] = own.get(_letters(given["model"]), given["model"])
+        own = {_loose(name): name for name in ("small-cnn", "deep-cnn", "vgg16", "resnet34")}
+        given["model"] = own.get(_loose(given["model"]), given["model"])
     for setting in ("data_dir", "weights"):
         if given.get(setting):
-            given[setting] = full(given[setting])
+            given[setting] = absolute(given[setting])
     if "extra_test" in given:
-        given["extra_test"] = tuple(map(full, given["extra_test"]))
+        given["extra_test"] = tuple(map(absolute, given["extra_test"]))
     return given

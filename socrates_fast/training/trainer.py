@@ -1,4 +1,4 @@
-"""The state of a run on its device, and the steps that move it."""
+"""Training and evaluating a model, an epoch at a time."""
 
 import copy
 import math
@@ -31,6 +31,8 @@ class Diverged(ValueError):
 
 
 class Trainer:
+    """Trains `model` on the `train` split, with the optimiser, augmentation and state that `config` asks."""
+
     def __init__(self, config: Config, model: Classifier, train: Split, world: World) -> None:
         device = world.device
         if config.cuda_graph and (device.type != "cuda" or world.size > 1 or config.backend == "reference"):
@@ -49,9 +51,9 @@ class Trainer:
             model.to(memory_format=torch.channels_last)
         self.classes = model.head.out_features - config.idk
         self.mix = Mixer(config, len(train), self.classes, device) if config.mixup else None
-        self.class_weights = (
-            balancing_weights(train.labels, self.classes).to(device) if config.balance else None
-        )
+        self.class_weights = None
+        if config.balance:
+            self.class_weights = balancing_weights(train.labels, self.classes).to(device)
         on_cpu = device.type == "cpu"
         self.method = Method(config, model, len(train), full_batch, self.class_weights, on_cpu).to(device)
         self.forward = world.parallel(self.method)
@@ -81,8 +83,8 @@ class Trainer:
         self.loss_sum.add_(loss.detach(), alpha=len(index))
 
     def start_epoch(self, epoch: int) -> list[Tensor]:
-        """Set up an epoch, counted from 0, and give this rank's rows for each of its steps."""
-        # All chance follows from the seed, the epoch and the rank, so a resumed run meets the same.
+        """Set up an epoch, counted from 0, and return this rank's rows for each of its steps."""
+        # Every random number follows from the seed, the epoch and the rank, so a resumed run repeats them.
         shared, *own = np.random.SeedSequence([self.config.seed, epoch]).generate_state(1 + self.world.size)
         torch.manual_seed(int(own[self.world.rank]))
         generator = torch.Generator().manual_seed(int(shared))
@@ -95,13 +97,14 @@ class Trainer:
         self.method.train()
         self.method.set_epoch(epoch)
         if self.replayed is not None:
-            self.replayed.assume((rate, self.method.warming_up))
+            self.replayed.set_constants((rate, self.method.warming_up))
         self.meter.reset()
         self.loss_sum.zero_()
         order = torch.randperm(len(self.train), generator=generator)
         return self.world.training_batches(order, self.config.batch_size)
 
     def train_epoch(self, epoch: int, on_step: Callable[[], None] = lambda: None) -> Figures:
+        """Train for an `epoch`, counted from 0, and return its figures. `on_step` follows each step."""
         step = self.replayed or self.step
         batches = self.start_epoch(epoch)
         loaded = self.train.batches(batches, self.world.device, self.config.workers)
@@ -129,21 +132,21 @@ class Trainer:
         return self.model if self.average is None else self.average.model
 
     def keep_latest(self) -> None:
+        """Record the latest model as the best so far, if the run keeps its best."""
         if self.best is not None:
             self.best.load_state_dict(self.latest.state_dict())
 
     def predict(self, split: Split, model: Classifier | None = None) -> Tensor:
-        """The float32 logits of every row, on every rank. By default, those of the latest model."""
+        """Return the float32 logits of every row, on every rank. By default, those of the latest model."""
         self.method.eval()
-        logits = predict_split(
-            model or self.latest, split, self.world, self.config.batch_size, self.config.workers
-        )
+        model = model or self.latest
+        logits = predict_split(model, split, self.world, self.config.batch_size, self.config.workers)
         if not logits.isfinite().all():
             raise Diverged("the model's outputs are not finite")
         return logits
 
     def accuracy(self, split: Split) -> float:
-        """What chooses the best epoch. With `balance`, every class counts alike."""
+        """Return the accuracy by which the best epoch is chosen. With `balance`, classes count alike."""
         right = self.predict(split)[:, : self.classes].argmax(1).cpu() == split.labels
         if not self.config.balance:
             return int(right.sum()) / len(split)
@@ -152,10 +155,10 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self, split: Split) -> Figures:
+        """Return the latest model's figures on a held-out `split`."""
         meter = Meter(idk=self.config.idk, bins=self.config.bins, backend=self.config.backend)
-        loss = self.method.criterion(
-            self.predict(split), split.labels.to(self.world.device), meter=meter
-        ).item()
+        logits = self.predict(split)
+        loss = self.method.criterion(logits, split.labels.to(logits.device), meter=meter).item()
         if not math.isfinite(loss):
             raise Diverged(f"the held-out loss is {loss}")
         return _figures(loss, meter)
@@ -166,14 +169,16 @@ class Trainer:
         return {prefix: module for prefix, module in modules.items() if module is not None}
 
     def checkpoint(self, record: dict[str, Any]) -> Checkpoint:
-        states = {prefix: module.state_dict() for prefix, module in self._modules().items()}
-        states["optimizer."] = optimizer_state(self.optimizer, self.model)
-        tensors = {
-            prefix + name: tensor for prefix, state in states.items() for name, tensor in state.items()
-        }
+        """Return all the state that resuming needs, together with the caller's `record`."""
+        tensors = {}
+        for prefix, module in self._modules().items():
+            tensors |= module.state_dict(prefix=prefix)
+        for name, tensor in optimizer_state(self.optimizer, self.model).items():
+            tensors[f"optimizer.{name}"] = tensor
         return Checkpoint(tensors, record | {"scaler": self.scaler.state_dict()})
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        """Load the state of a `checkpoint`."""
         for prefix, module in self._modules().items():
             module.load_state_dict(checkpoint.part(prefix, module.state_dict()))
         load_optimizer_state(self.optimizer, self.model, checkpoint.under("optimizer."))

@@ -9,34 +9,31 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+_UNREADABLE = (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError)
+
 
 class Weights(NamedTuple):
+    """The `tensors` read from `path`, and the `classes` of the head's rows where those are known."""
+
     path: Path
     tensors: dict[str, Tensor]
     classes: Sequence[str] | None = None
-    """What the head's rows stand for, where that is known."""
 
     @property
     def of_classifier(self) -> bool:
-        """Whether they are named as in `Classifier`, and not as in torchvision or timm."""
+        """Whether the tensors are named as in `Classifier`, and not as in torchvision or timm."""
         return {"mean", "std", "head.weight"} <= self.tensors.keys()
 
 
 def read_weights(path: Path) -> Weights:
-    """A state dict from safetensors or `torch.save`. Only tensors and plain containers are unpickled."""
+    """Read a state dict from safetensors or `torch.save`. Only tensors and containers are unpickled."""
     state: Any
     try:
         if path.suffix.lower() == ".safetensors":
             state = safetensors.torch.load_file(path)
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)
-    except (
-        safetensors.SafetensorError,
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-    ) as error:
+    except _UNREADABLE as error:
         raise ValueError(
             f"{path} is damaged, or holds more than tensors; save the model's state_dict() alone"
         ) from error
@@ -51,7 +48,7 @@ def read_weights(path: Path) -> Weights:
 
 
 def load_weights(model: nn.Module, start: Weights, classes: Sequence[str]) -> None:
-    """Fill a `Classifier`. All of its body must be there. Its head stays new unless the classes agree."""
+    """Load `start` into a `Classifier`. The whole body must fit; the head is taken if the classes agree."""
     own = model.state_dict()
     found = {name: tensor for name, tensor in start.tensors.items() if not name.startswith("head.")}
     found = _for_channels(found, len(own["mean"]))
@@ -63,7 +60,7 @@ def load_weights(model: nn.Module, start: Weights, classes: Sequence[str]) -> No
                 f"{start.path} does not fit this --model: {name.removeprefix('body.')} is {shapes[0]} there, "
                 f"and {shapes[1]} here"
             )
-    model.load_state_dict(own | found | _head(start, classes, own["head.weight"]))
+    model.load_state_dict(own | found | _head_tensors(start, classes, own["head.weight"]))
 
 
 def _for_channels(tensors: dict[str, Tensor], channels: int) -> dict[str, Tensor]:
@@ -75,7 +72,8 @@ def _for_channels(tensors: dict[str, Tensor], channels: int) -> dict[str, Tensor
     return tensors | statistics | {"body.0.weight": first}
 
 
-def _head(start: Weights, classes: Sequence[str], new: Tensor) -> dict[str, Tensor]:
+def _head_tensors(start: Weights, classes: Sequence[str], new: Tensor) -> dict[str, Tensor]:
+    """The stored head with its rows in the order of `classes`, or nothing if it is for other classes."""
     weight = start.tensors.get("head.weight")
     if weight is None or weight.shape[1:] != new.shape[1:]:
         return {}

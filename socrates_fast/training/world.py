@@ -19,13 +19,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
+    """This process's `device` and `rank`, among the `size` processes that train together."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
     _wrappers: list[DistributedDataParallel] = field(default_factory=list, init=False, compare=False)
 
     def parallel(self, module: torch.nn.Module) -> Callable[..., Tensor]:
-        """`module` with its gradients averaged over the ranks, for use until `leave`."""
+        """Wrap `module` so that its gradients are averaged over the ranks. The wrapper dies with `leave`."""
         if self.size == 1:
             return module
         self._wrappers.append(DistributedDataParallel(module))
@@ -41,7 +43,7 @@ class World:
         dist.destroy_process_group()
 
     def from_first(self, work: Callable[[], T]) -> T:
-        """Do `work` on rank 0 while the others wait, and give every rank its result or its refusal."""
+        """Do `work` on rank 0 while the others wait, and give every rank its result or its error."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None]
@@ -74,7 +76,7 @@ class World:
                 dist.broadcast(buffer, 0)
 
     def training_batches(self, order: Tensor, batch_size: int) -> list[Tensor]:
-        """This rank's part of each batch. Every row is used once: none is dropped or repeated."""
+        """Return this rank's part of each batch. Every row is used once: none is dropped or repeated."""
         if min(batch_size, len(order)) < 2 * self.size:
             raise ValueError(f"{self.size} processes need batches of at least {2 * self.size} images")
         batches = list(order.split(batch_size))
@@ -96,7 +98,7 @@ def join(device_name: str) -> Iterator[World]:
         return
     if device.type == "mps":
         raise ValueError("mps trains in one process; start it without torchrun")
-    # torch imports this late, and its default arguments would then keep the group for good.
+    # Imported after the group exists, this module would hold it for ever in its default arguments.
     importlib.import_module("torch.distributed.nn")
     # The others wait while rank 0 downloads a data set, which can outlast NCCL's ten minutes.
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from socrates_fast.training import loop
+from socrates_fast.workflows import training as loop
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from socrates_fast.training.config import Config, flag
+from socrates_fast.training.config import HELP, NAMED_DATA, Config, flag
 from socrates_fast.training.recipes import configure, reconfigure
 
 
@@ -95,3 +95,9 @@ def test_a_resumed_run_keeps_what_shapes_its_training():
 def test_the_manual_has_every_flag():
     page = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
     assert [s.name for s in fields(Config) if f"`{flag(s.name)}`" not in page] == []
+
+
+def test_every_flag_has_its_help_from_the_docstring():
+    assert [s.name for s in fields(Config) if not HELP.get(s.name, "").endswith(".")] == []
+    assert HELP["extra_test"].endswith("the folder of those. Repeatable.")
+    assert all(name in HELP["data"] for name in NAMED_DATA)

@@ -14,9 +14,10 @@ from torch import nn
 
 from socrates_fast.cli import app
 from socrates_fast.runs.run import Run
-from socrates_fast.training import loop, models
+from socrates_fast.training import models
 from socrates_fast.training.models import Classifier
 from socrates_fast.training.world import join
+from socrates_fast.workflows import training as loop
 
 SETTINGS = {"epochs": 3, "batch_size": 32, "flip": True, "device": "cpu", "lr": 0.02}
 OPTIONS = {"optimizer": "adamw", "average": True, "keep": "best", "balance": True, "label_noise": 0.3}
@@ -27,7 +28,7 @@ OPTIONS |= {"mixup": 0.4, "label_smoothing": 0.1, "tune_fraction": 0.11}
 def with_a_linear_model():
     """BatchNorm sees only its own rank's rows. Without it, ranks must give what one process gives."""
     return mock.patch.dict(
-        models._OWN, {"small-cnn": lambda _, outputs: Classifier(nn.Flatten(), nn.Linear(192, outputs), 3)}
+        models._BUILT_IN, {"small-cnn": lambda _, outputs: Classifier(nn.Flatten(), nn.Linear(192, outputs), 3)}
     )
 
 

@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 
 from socrates_fast.runs.run import Run
-from socrates_fast.training import loop
 from socrates_fast.training.data import load_data
 from socrates_fast.training.data.images import UnreadableImage, read_images
 from socrates_fast.training.recipes import configure
+from socrates_fast.workflows import training as loop
 from tests.release.inputs import write_images
 
 CLASSES = ["blue", "green", "red"]

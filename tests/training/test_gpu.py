@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from socrates_fast.training import loop
 from socrates_fast.training.data import load_data
 from socrates_fast.training.recipes import configure
 from socrates_fast.training.world import World
+from socrates_fast.workflows import training as loop
 
 pytestmark = pytest.mark.gpu
 # Eight full batches and a short one; the rate changes after two epochs, and a warm-up ends after three.

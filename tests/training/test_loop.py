@@ -39,7 +39,7 @@ def test_the_triton_kernels_train_the_same_run(train):
 
 
 def test_targets_move_only_after_the_warm_up(train, monkeypatch):
-    from socrates_fast.training import loop
+    from socrates_fast.workflows import training as loop
 
     moved = []
     monkeypatch.setattr(

@@ -13,13 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from socrates_fast.runs.run import Run
 from socrates_fast.runs.suspects import suspects
-from socrates_fast.training import loop
 from socrates_fast.training.config import Config
 from socrates_fast.training.data import load_data
 from socrates_fast.training.recipes import configure
 from socrates_fast.training.state import kept_epoch
 from socrates_fast.training.trainer import Trainer
 from socrates_fast.training.world import World
+from socrates_fast.workflows import training as loop
 
 
 def stored_logits(run, split="test"):
@@ -148,7 +148,7 @@ def test_the_trainer_asks_its_device_for_nothing_that_mps_lacks(blobs):
             return result
 
     used = set()
-    training = Path(loop.__file__).parent
+    training = Path(loop.__file__).parents[1] / "training"
     settings = {"loss": "ccl-sc", "warmup_epochs": 0, "average": True, "balance": True, "flip": True}
     config = configure(data=str(blobs), **settings)
     data = load_data(config)

@@ -12,8 +12,8 @@ import torch
 import torchvision
 
 from socrates_fast.runs.run import Run
-from socrates_fast.runs.start import configure_new, starting_weights
 from socrates_fast.training.models import build_model
+from socrates_fast.workflows.starting_weights import configure_new, starting_weights
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run"
 DIGITS = list("0123456789")

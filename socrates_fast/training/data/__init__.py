@@ -25,25 +25,34 @@ _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z")
 
 @dataclass(frozen=True)
 class Data:
+    """A run's images and labels.
+
+    Attributes:
+        classes: The class names, by label.
+        splits: `train` and `test`; `tune` and `val` if they exist; and `test-NAME` for each extra test set.
+        true_labels: The labels of `train` before any were flipped.
+        pixel_ranges: The values that become black and white, in files deeper than 8 bits.
+        unreadable: The held-out files that are left out because they cannot be read.
+    """
+
     classes: list[str]
     splits: dict[str, Split]
-    """`train`, `tune` and `val` if there are such, `test`, and `test-NAME` for each extra test set."""
     true_labels: Tensor
-    """The labels of `train` before any were flipped."""
     pixel_ranges: PixelRanges = field(default_factory=dict)
     unreadable: frozenset[str] = frozenset()
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """The images' channels, height and width."""
         return self.splits["train"].shape
 
     def files(self, *splits: str) -> list[Path]:
-        """The image files of these splits."""
+        """Return the image files of these `splits`."""
         chosen = (self.splits[name] for name in splits)
         return [path for split in chosen if isinstance(split, FileSplit) for path in split.paths]
 
     def read_with(self, ranges: PixelRanges, unreadable: Collection[str] = ()) -> Self:
-        """The same data with deep files scaled by `ranges`, and the `unreadable` ones left out."""
+        """Return the data with deep files scaled by `ranges`, and the `unreadable` ones left out."""
         splits = dict(self.splits)
         for name, split in self.splits.items():
             if isinstance(split, FileSplit):
@@ -53,7 +62,7 @@ class Data:
 
 
 def load_data(config: Config, trained_classes: Collection[str] = (), size: Size | None = None) -> Data:
-    """The splits. A run that has begun gives its classes and size, and so keeps its reading of a folder."""
+    """Load and split the data. A resumed run gives its classes and size, to read a folder as before."""
     if size is None and config.image_size is not None:
         size = config.image_size, config.image_size
     classes, train, val, test = _source(config, trained_classes, size)
@@ -98,7 +107,7 @@ def load_data(config: Config, trained_classes: Collection[str] = (), size: Size 
 
 
 def _flipped(labels: Tensor, classes: int, share: float, seed: int) -> Tensor:
-    """That share of the labels, each moved to one of the other classes."""
+    """The labels, with a `share` of them moved to another class."""
     # NumPy promises that RandomState's streams never change, so an old run finds the same labels.
     random = np.random.RandomState(divmod(seed, 2**32))
     rows = torch.from_numpy(random.permutation(len(labels))[: round(share * len(labels))])
@@ -125,7 +134,7 @@ def _extra_paths(path: Path) -> list[Path]:
 
 
 def load_test_set(path: Path, classes: list[str], shape: tuple[int, int, int]) -> Split:
-    """Labelled images for a model with these `classes`: a folder, an .npz or a .npy of CIFAR-C."""
+    """Load labelled images for a model with these `classes`: a folder, an .npz or a .npy of CIFAR-C."""
     if path.is_dir():
         return folder_split(path, classes, shape)
     return (corrupted_test_set if path.suffix.lower() == ".npy" else npz_test_set)(path, classes, shape[1:])

@@ -21,18 +21,19 @@ Pair = tuple[np.ndarray, np.ndarray]
 
 
 def load_npz(path: Path, size: Size | None) -> Source:
+    """Read the splits of an .npz file."""
     pairs, names = _read_npz(path)
     if "train" not in pairs:
         raise ValueError(f"{path} has no training set: it needs x_train and y_train")
-    with _naming(path):
+    with _errors_name(path):
         classes = _classes(pairs["train"][1], names)
         return Source(classes, **{name: _split(*pair, classes, size, name) for name, pair in pairs.items()})
 
 
 def npz_test_set(path: Path, classes: list[str], size: Size) -> TensorSplit:
-    """The test set of an .npz file, or its only set. If it names its classes, they are matched by name."""
+    """Read an .npz file's test set, or its only set. If it names its classes, they are matched by name."""
     pairs, names = _read_npz(path)
-    with _naming(path):
+    with _errors_name(path):
         images, labels = pairs.get("test") or next(iter(pairs.values()))
         own = classes if names is None else _classes(labels, names, fewest=1)
         split = _split(images, labels, own, size, "test")
@@ -44,15 +45,15 @@ def npz_test_set(path: Path, classes: list[str], size: Size) -> TensorSplit:
 
 
 def corrupted_test_set(path: Path, classes: list[str], size: Size) -> TensorSplit:
-    """One corruption at all its severities, labelled by the labels.npy beside it and mapped, not read."""
-    with _naming(path):
-        return _split(
-            np.load(path, mmap_mode="c"), np.load(path.with_name("labels.npy")), classes, size, "test"
-        )
+    """Memory-map one CIFAR-C corruption at all its severities, with the labels.npy beside it."""
+    with _errors_name(path):
+        images = np.load(path, mmap_mode="c")
+        return _split(images, np.load(path.with_name("labels.npy")), classes, size, "test")
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _errors_name(path: Path) -> Iterator[None]:
+    """Put the file's path into any error about its content."""
     try:
         yield
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -60,7 +61,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def _read_npz(path: Path) -> tuple[dict[str, Pair], np.ndarray | None]:
-    with _naming(path):
+    with _errors_name(path):
         if not zipfile.is_zipfile(path):
             raise ValueError("it is not an .npz file, or it is cut short")
         with np.load(path) as file:

@@ -12,6 +12,7 @@ from socrates_fast.training.data.splits import FileSplit, Source
 
 
 def load_folder(root: Path, size: Size | None, trained_classes: Collection[str] = ()) -> Source:
+    """List the classes and splits under `root`, without decoding more than a sample of the images."""
     parts = split_folders(root, trained_classes)
     train = parts.pop("train")
     files = _files_by_class(train)
@@ -36,7 +37,7 @@ def load_folder(root: Path, size: Size | None, trained_classes: Collection[str] 
 
 
 def folder_split(folder: Path, classes: list[str], shape: tuple[int, int, int]) -> FileSplit:
-    """The images of `folder`, labelled by a training set's `classes`."""
+    """List the images of `folder`, labelled by a training set's `classes`."""
     folder = unwrapped(folder, classes)
     files = _files_by_class(folder)
     if not files:

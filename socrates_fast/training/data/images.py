@@ -31,11 +31,13 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# By a TIFF's sample format and bits, the two that Pillow reads with the wrong sign.
+# The TIFF types, by sample format and bits, that Pillow reads with the wrong sign.
 _MISREAD = {((2,), (8,)): np.int8, ((1,), (32,)): np.uint32}
 
 
 class UnreadableImage(ValueError):
+    """The image file at `path` cannot be decoded, or cannot be brought to 8 bits."""
+
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(path, str(cause))
         self.path = path
@@ -45,18 +47,20 @@ class UnreadableImage(ValueError):
 
 
 class Decoded(NamedTuple):
+    """An upright `image` and its `depth`, with the grey `values` of an "integer" or "float" file."""
+
     image: Image.Image
     depth: Depth
     values: np.ndarray | None = None
-    """The grey values of an "integer" or "float" file."""
 
 
 def is_hidden(name: str) -> bool:
+    """Return whether a file with this `name` is hidden, or is an operating system's clutter."""
     return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
 
 
 def find_images(folder: Path, _above: tuple[Path, ...] = ()) -> tuple[list[Path], list[Path]]:
-    """The image files at any depth under `folder`, in order, and the other visible files."""
+    """Return the image files at any depth under `folder`, in order, and the other visible files."""
     if (real := folder.resolve()) in _above:
         raise ValueError(f"{folder} leads back to {real} through a link, so its images would repeat")
     images = []
@@ -76,6 +80,7 @@ def find_images(folder: Path, _above: tuple[Path, ...] = ()) -> tuple[list[Path]
 
 
 def warn_of_strays(strays: Sequence[Path], folder: Path) -> None:
+    """Warn that these entries of `folder` were skipped, if there are any."""
     if strays:
         warnings.warn(
             f"skipped {len(strays)} of the entries in {folder}, such as {str(strays[0])!r}", stacklevel=2
@@ -83,7 +88,7 @@ def warn_of_strays(strays: Sequence[Path], folder: Path) -> None:
 
 
 def decode(path: Path, *, draft: bool = False) -> Decoded:
-    """A file, upright. As a `draft`, a JPEG is still read to its end, but comes out smaller and sooner."""
+    """Read a file, and turn it upright. As a `draft` a JPEG is read whole, but smaller and faster."""
     try:
         with Image.open(path) as file:
             high_byte = any("RGB" in str(tile[3]) and ";16" in str(tile[3]) for tile in file.tile)
@@ -109,7 +114,7 @@ def decode(path: Path, *, draft: bool = False) -> Decoded:
 
 
 def fits_full_range(depth: str, low: float, high: float) -> bool:
-    """Whether values lie in their type's usual range, and fill enough of it not to come out black."""
+    """Return whether values lie in their type's usual range, and fill enough of it not to be black."""
     white = FULL_RANGES[depth][1]
     return low >= 0 and high <= white and not 0 < high < white / 256
 
@@ -151,7 +156,7 @@ def open_image(path: Path, ranges: PixelRanges | None = None) -> Image.Image:
 def read_images(
     paths: Sequence[Path], size: Size, channels: int = 3, ranges: PixelRanges | None = None
 ) -> torch.Tensor:
-    """Files as uint8 (n, height, width, channels), each scaled to cover `size` and cropped centrally."""
+    """Return files as uint8 (n, height, width, channels), scaled to cover `size` and cropped centrally."""
     pixels = np.empty((len(paths), *size, channels), np.uint8)
     for row, path in enumerate(paths):
         image = open_image(path, ranges)
@@ -162,7 +167,7 @@ def read_images(
 
 
 def usual_size(paths: Sequence[Path]) -> Size:
-    """The size that a sample of the files share, or else a square of their median short side; 224 at most."""
+    """Return the size that a sample of files share, or else a square of their median short side, to 224."""
     sizes = [decode(path).image.size[::-1] for path in paths[:: max(1, len(paths) // 32)]]
     if len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_DEFAULT:
         return sizes[0]

@@ -15,11 +15,12 @@ _SPLIT_WORDS = {
 
 
 def subfolders(folder: Path) -> list[Path]:
+    """Return the visible folders in `folder`, in order."""
     return sorted(path for path in folder.iterdir() if path.is_dir() and not is_hidden(path.name))
 
 
 def unwrapped(folder: Path, kept: Collection[str] = ()) -> Path:
-    """An unpacked archive often has one folder around everything. One with a name in `kept` is not that."""
+    """Descend through folders that hold just one other, as unpacked archives do, but not into `kept`."""
     while len(inside := subfolders(folder)) == 1 and inside[0].name not in kept and subfolders(inside[0]):
         if inside[0].resolve() in (folder.resolve(), *folder.resolve().parents):
             break
@@ -28,13 +29,12 @@ def unwrapped(folder: Path, kept: Collection[str] = ()) -> Path:
 
 
 def split_folders(root: Path, trained_classes: Collection[str] = ()) -> dict[str, Path]:
-    """The folders of `train`, and of `val` and `test` if there are any.
+    """Return the folder of `train`, and those of `val` and `test` if there are any.
 
-    The classes of a run that has begun stay classes, whatever they are called.
+    A resumed run's `trained_classes` stay classes, even if they are named like splits.
     """
-    root = unwrapped(
-        root, [case(word) for word in _SPLIT_WORDS for case in (str.lower, str.title, str.upper)]
-    )
+    split_names = [case(word) for word in _SPLIT_WORDS for case in (str.lower, str.title, str.upper)]
+    root = unwrapped(root, split_names)
     folders = subfolders(root)
     if trained_classes and {folder.name for folder in folders} >= set(trained_classes):
         return {"train": root}
@@ -62,7 +62,7 @@ def _split_and_rest(folder: Path) -> tuple[str | None, list[str]]:
 
 
 def _are_splits(parts: dict[str, Path]) -> bool:
-    """Beside `bus`, a `train` of images is a class, and so is a `bullet_train` beside a `test_tube`."""
+    """Whether these folders are splits. `train` beside `bus` is a class, and so is `bullet_train`."""
     rest = _split_and_rest(parts["train"])[1]
     others = [folder for split, folder in parts.items() if split != "train"]
     if any(_split_and_rest(folder)[1] == rest for folder in others):

@@ -22,6 +22,7 @@ _TORCHVISION = {
 
 
 def load_named(name: str, root: str, download: bool, size: Size | None) -> Source:
+    """Load a named data set from the folder `root`, and `download` it if allowed and missing."""
     if name == "digits":
         from sklearn.datasets import load_digits
 
@@ -52,9 +53,8 @@ def _split(name: str, dataset: Any, size: Size | None) -> Split:
     if name == "food101":
         # The public interface decodes an image for each label that it gives.
         files = dataset._image_files
-        return FileSplit(
-            torch.tensor(dataset._labels), (3, *(size or (224, 224))), files, files[0].parents[1]
-        )
+        shape = (3, *(size or (224, 224)))
+        return FileSplit(torch.tensor(dataset._labels), shape, files, files[0].parents[1])
     if name == "svhn":
         return TensorSplit.of(dataset.data.transpose(0, 2, 3, 1), dataset.labels, size)
     if name == "fashion-mnist":

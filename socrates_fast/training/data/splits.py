@@ -20,17 +20,23 @@ _LARGEST_RESIDENT_SPLIT = 2**31
 
 
 class Batch(NamedTuple):
+    """Stored `pixels`, (n, height, width, channels), for `Split.images`, and their `rows` in the split."""
+
     pixels: Tensor
-    """(n, height, width, channels), as stored: `Split.images` turns them into a model's input."""
     rows: Tensor
-    """Where they are in the split."""
 
 
 @dataclass(frozen=True)
 class Split(ABC):
+    """Labelled images.
+
+    Attributes:
+        labels: Each image's class number.
+        shape: The channels, height and width of the images that a model gets.
+    """
+
     labels: Tensor
     shape: tuple[int, int, int]
-    """Channels, height and width of the images that a model gets."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -42,41 +48,42 @@ class Split(ABC):
 
     @abstractmethod
     def take(self, rows: Tensor) -> Self:
-        """The split of these rows only."""
+        """Return the split of these `rows` only."""
 
     @abstractmethod
     def batches(self, rows: Sequence[Tensor], device: torch.device, workers: int = 0) -> Iterator[Batch]:
-        """A batch on `device` for each tensor of rows."""
+        """Yield a batch on `device` for each tensor of `rows`. Files are decoded by `workers` processes."""
 
     @abstractmethod
     def checksum(self) -> int:
-        """A number that changes when the images or labels do."""
+        """Return a number that changes when the images or labels do."""
 
     def settle(self, device: torch.device) -> "Split":
-        """The same split, kept on `device` if it is small enough."""
+        """Return the same split, held on `device` if it is small enough."""
         return self
 
     def images(self, pixels: Tensor) -> Tensor:
-        """Stored pixels as float images in [0, 1], of this split's shape."""
+        """Turn stored `pixels` into float images in [0, 1], of this split's shape."""
         images = (pixels / 255 if pixels.dtype == torch.uint8 else pixels).permute(0, 3, 1, 2)
-        return images if images.shape[2:] == self.shape[1:] else _cover(images, self.shape[1:])
+        return images if images.shape[2:] == self.shape[1:] else _crop_and_scale(images, self.shape[1:])
 
     def images_at(self, rows: Sequence[int] | Tensor) -> Tensor:
-        """The float images of these rows, on the CPU."""
+        """Return the float images of these `rows`, on the CPU."""
         index = torch.as_tensor(rows, dtype=torch.int64)
         return self.images(next(self.batches([index], torch.device("cpu"))).pixels)
 
     def in_order(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Float images and their labels on the CPU, from the first row to the last."""
+        """Yield float images and their labels on the CPU, from the first row to the last."""
         for pixels, index in self.batches(torch.arange(len(self)).split(batch_size), torch.device("cpu")):
             yield self.images(pixels), self.labels[index]
 
 
 @dataclass(frozen=True)
 class TensorSplit(Split):
+    """A split whose `pixels` are in memory. `origins` has each image's file, or its row in the source."""
+
     pixels: Tensor
     origins: np.ndarray
-    """What `names` gives as text."""
 
     @classmethod
     def of(cls, pixels: np.ndarray, labels: Sequence[int] | np.ndarray, size: Size | None) -> Self:
@@ -110,9 +117,10 @@ class TensorSplit(Split):
 
 @dataclass(frozen=True)
 class FileSplit(Split, Dataset):
+    """A split that is decoded from `paths` as it is read. `root` has a folder for each class."""
+
     paths: list[Path]
     root: Path
-    """The folder that has a folder for each class."""
     ranges: PixelRanges = field(default_factory=dict)
 
     @property
@@ -167,7 +175,7 @@ class FileSplit(Split, Dataset):
         return zlib.crc32(files.encode(errors="surrogateescape"), zlib.crc32(self.labels.numpy().data))
 
 
-def _cover(images: Tensor, size: Size) -> Tensor:
+def _crop_and_scale(images: Tensor, size: Size) -> Tensor:
     """Crop centrally and scale, as `read_images` does to the files that the trained model is given."""
     scale = min(have / want for have, want in zip(images.shape[2:], size, strict=True))
     for dim, side in enumerate(size, 2):

@@ -1,4 +1,4 @@
-"""One pass over image files before any training: which cannot be read, and what range the deep ones span."""
+"""One pass over image files before training: which are unreadable, and what values deep files span."""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -23,25 +23,24 @@ _NAMED_AT_MOST = 10
 
 
 class Extent(NamedTuple):
+    """A file's depth, and its lowest and highest value."""
+
     depth: Depth
     low: float = 0
     high: float = 255
 
 
 def check_new(data: Data) -> PixelRanges:
-    """Refuse data with a file that cannot be read, or else give the ranges of its deep files."""
+    """Refuse data with a file that cannot be read, or else return the ranges of its deep files."""
     found = _survey(data.files(*data.splits))
     if errors := [each for each in found.values() if isinstance(each, UnreadableImage)]:
-        lines = [
-            *map(str, errors[:_NAMED_AT_MOST]),
-            f"remove or replace what is damaged: {len(errors)} in all",
-        ]
-        raise ValueError("\n".join(lines))
+        named = "\n".join(map(str, errors[:_NAMED_AT_MOST]))
+        raise ValueError(f"{named}\nremove or replace what is damaged: {len(errors)} in all")
     return _pixel_ranges(cast(Extent, found[path]) for path in data.files("train"))
 
 
 def unreadable_held_out(data: Data) -> set[str]:
-    """The files for a resumed run to leave out. Removing one could move others, and lose its training."""
+    """Return the held-out files that a resumed run must skip. Deleting one could change the splits."""
     found = _survey(data.files(*(name for name in data.splits if name != "train")))
     errors = [each for each in found.values() if isinstance(each, UnreadableImage)]
     for error in errors:
@@ -81,7 +80,7 @@ def _pixel_ranges(training: Iterable[Extent]) -> PixelRanges:
     ranges = {}
     for name in sorted(spans.keys() & FULL_RANGES.keys()):
         low, high = spans[name]
-        # Among ordinary files, a deep one that looks ordinary keeps its brightness.
+        # Beside 8-bit files, deep ones that fill their type's usual range are not stretched.
         ordinary = "byte" in spans and fits_full_range(name, low, high)
         ranges[name] = FULL_RANGES[name] if ordinary or low == high else (low, high)
     return ranges
