@@ -16,11 +16,12 @@ from socrates_fast.training.world import World
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """Turn TF32 off for a while: it rounds float32 inputs to 10 bits, and is on by default on a GPU."""
-    cudnn: Any = torch.backends.cudnn
-    matmul = torch.backends.cuda.matmul
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    matmul = backends.cuda.matmul
     with ExitStack() as restore:
         # An operator that has no precision of its own inherits theirs.
-        for parent in (torch.backends, cudnn):
+        for parent in (backends, cudnn):
             if parent.fp32_precision == "tf32":
                 restore.callback(setattr, parent, "fp32_precision", "tf32")
                 parent.fp32_precision = "none"

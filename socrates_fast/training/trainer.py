@@ -170,7 +170,7 @@ class Trainer:
 
     def checkpoint(self, record: dict[str, Any]) -> Checkpoint:
         """Return all the state that resuming needs, together with the caller's `record`."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for prefix, module in self._modules().items():
             tensors |= module.state_dict(prefix=prefix)
         for name, tensor in optimizer_state(self.optimizer, self.model).items():

@@ -58,6 +58,7 @@ def test_equal_logits_are_on_an_edge(backend, device, classes, bins):
 
 
 @pytest.mark.parametrize("batches", [[1], [3], [1, 2, 1]])
+@pytest.mark.filterwarnings("ignore:the rows sum to 1")
 def test_logits_that_look_like_probabilities_are_logits(backend, device, batches):
     meter = sf.Meter(idk=False, backend=backend)
     for rows in batches:
