@@ -28,7 +28,8 @@ OPTIONS |= {"mixup": 0.4, "label_smoothing": 0.1, "tune_fraction": 0.11}
 def with_a_linear_model():
     """BatchNorm sees only its own rank's rows. Without it, ranks must give what one process gives."""
     return mock.patch.dict(
-        models._BUILT_IN, {"small-cnn": lambda _, outputs: Classifier(nn.Flatten(), nn.Linear(192, outputs), 3)}
+        models._BUILT_IN,
+        {"small-cnn": lambda _, outputs: Classifier(nn.Flatten(), nn.Linear(192, outputs), 3)},
     )
 
 

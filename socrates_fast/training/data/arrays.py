@@ -44,6 +44,14 @@ def npz_test_set(path: Path, classes: list[str], size: Size) -> TensorSplit:
         return replace(split, labels=torch.tensor([number.get(name, -1) for name in own])[split.labels])
 
 
+def npz_test_classes(path: Path) -> tuple[list[str], bool]:
+    """Return the classes of the set that `npz_test_set` reads, and whether the file names them."""
+    pairs, names = _read_npz(path)
+    _, labels = pairs.get("test") or next(iter(pairs.values()))
+    with _errors_name(path):
+        return _classes(labels, names, fewest=1), names is not None or labels.dtype.kind in "US"
+
+
 def corrupted_test_set(path: Path, classes: list[str], size: Size) -> TensorSplit:
     """Memory-map one CIFAR-C corruption at all its severities, with the labels.npy beside it."""
     with _errors_name(path):
