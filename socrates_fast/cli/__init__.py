@@ -1,39 +1,62 @@
 """The `socrates-fast` command. Each command's module imports torch only when the command runs."""
 
+import inspect
 import sys
 import warnings
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
-COMMANDS = (
-    "train",
-    "verify",
-    "bench",
-    "evaluate",
-    "threshold",
-    "apply",
-    "predict",
-    "export",
-    "compare",
-    "suspects",
-)
+from socrates_fast import __version__
+
+# In the order of use, under the headings of --help.
+COMMANDS = {
+    "From a model to its answers": ("train", "threshold", "evaluate", "apply", "predict", "export"),
+    "Look closer": ("compare", "suspects"),
+    "Check this machine": ("verify", "bench"),
+}
 
 app = typer.Typer(
     help='Train, evaluate and ship classifiers that know when to say "I don\'t know".',
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode="rich",
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"socrates-fast {__version__}")
+        raise typer.Exit
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+    # The readers give this one themselves, with the flag where Python's has the argument.
+    if category.__name__ != "ProbabilitiesAsLogits":
+        print(f"warning: {message}", file=sys.stderr)
+
+
+_VERSION = typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+
+
 @app.callback()
-def _show_warnings_plainly() -> None:
-    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+def _start(version: Annotated[bool, _VERSION] = False) -> None:
+    warnings.showwarning = _show_warning
 
 
-for _name in COMMANDS:
-    app.command(_name)(getattr(import_module(f"{__name__}.{_name}"), _name))
+def _add_command(name: str, heading: str) -> None:
+    """The list of commands shows the first line of each one's docstring over its last, the example."""
+    command = getattr(import_module(f"{__name__}.{name}"), name)
+    lines = (inspect.getdoc(command) or name).splitlines()
+    short_help = f"\b\n{lines[0]}\n[dim]{lines[-1].removeprefix('Example: ')}[/dim]"
+    app.command(name, short_help=short_help, rich_help_panel=heading)(command)
+
+
+for _heading, _names in COMMANDS.items():
+    for _name in _names:
+        _add_command(_name, _heading)
 
 
 def main() -> None:

@@ -22,7 +22,10 @@ def apply(
     out: Annotated[Path | None, flag("Write here. By default, to stdout.", "FILE.csv")] = None,
     as_json: Annotated[bool, switch("--json", "With --out, print the counts as JSON.")] = False,
 ) -> None:
-    """Write each row's class, confidence and decision as CSV, beside the file's own ids and text."""
+    """Decide each row of new predictions with a saved selector, as CSV.
+
+    Example: socrates-fast apply selector.json new.csv --out decisions.csv
+    """
     if out is None and as_json:
         raise ValueError("--json needs --out FILE.csv, since the decisions would go to stdout too")
     summary, decided, accepted = workflows.write_decisions(selector, file, out, reading=reading)

@@ -25,7 +25,10 @@ def compare(
     markdown: Annotated[bool, switch("--markdown", "Print the tables as Markdown.")] = False,
     as_json: inputs.Json = False,
 ) -> None:
-    """Give each method's mean and deviation over its runs, or two files' paired differences."""
+    """Set runs side by side, or give two files' paired differences.
+
+    Example: socrates-fast compare new.csv old.csv
+    """
     if markdown and as_json:
         raise ValueError("give --markdown or --json, not both")
     from socrates_fast.predictions import Reading

@@ -8,7 +8,7 @@ import typer
 
 from socrates_fast import workflows
 from socrates_fast.cli import source as inputs
-from socrates_fast.cli.display import note, note_plots, print_json, print_table
+from socrates_fast.cli.display import note, note_plots, print_json, print_table, printable
 from socrates_fast.cli.flags import Split, flag, switch
 
 if TYPE_CHECKING:
@@ -34,6 +34,8 @@ def evaluate(
     split: Split = None,
     data: Annotated[Path | None, flag("Run a run's model on these images.", "FOLDER|FILE.npz")] = None,
     selector: Annotated[Path | None, flag("Audit it. A violation exits with status 1.", "FILE")] = None,
+    unseen: Annotated[bool, switch("--unseen", "Label numbers beyond the classes are new classes.")] = False,
+    html: Annotated[Path | None, flag("Write it all as one self-contained page.", "FILE")] = None,
     by: Annotated[str | None, flag("Add a row for each value of a column.", "COLUMN")] = None,
     fit_temperature: Annotated[
         bool, switch("--fit-temperature", "Fit it on rows that are held out.")
@@ -49,11 +51,16 @@ def evaluate(
     max_ece: Annotated[float | None, flag("Exit with status 1 if ECE is above this.")] = None,
     as_json: inputs.Json = False,
 ) -> None:
-    """Report accuracy, calibration and risk-coverage of a predictions file or a run."""
+    """Measure a predictions file or a run, and audit a selector on it.
+
+    Example: socrates-fast evaluate new.csv --selector s.json --html a.html
+    """
     if max_ece is not None and not 0 <= max_ece <= 1:
         raise ValueError(f"--max-ece is {max_ece}; it must be a fraction in [0, 1], such as 0.05 for 5%")
     if plots is not None and plots.is_file():
         raise ValueError(f"--plots needs a folder, and {plots} is a file")
+    if html is not None and html.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--html is {html}; the page's name must end in .html")
     found = workflows.evaluate(
         source,
         reading=reading,
@@ -69,11 +76,13 @@ def evaluate(
         views=views,
         zoom=zoom,
         chunked=chunked,
+        unseen=unseen,
     )
     ece = getattr(found.report, "ece", None)
     if max_ece is not None and ece is None:
         raise ValueError(f"--max-ece needs labels and a confidence, which {source} lacks")
     paths = [] if plots is None else found.plot(plots, plot_format)
+    page = None if html is None else found.write_html(html)
 
     note(found.summary)
     note_plots(paths)
@@ -81,6 +90,8 @@ def evaluate(
         print_json(found.to_dict())
     else:
         _show(found)
+    if page is not None:
+        note(f"the page is {page}")
     failures = [found.audit.verdict] if found.audit is not None and found.audit.violated else []
     if max_ece is not None and ece is not None and ece > max_ece:
         failures.append(f"ECE {ece:.6g} is above --max-ece {max_ece:g}")
@@ -90,7 +101,14 @@ def evaluate(
 
 
 def _show(found: "Evaluation") -> None:
-    print(found.report or "There are no labels, so only the coverage is checked.")
+    from socrates_fast.predictions import listed
+
+    if found.report is not None:
+        print(found.report)
+    elif not found.unseen_classes:
+        print("There are no labels, so only the coverage is checked.")
+    if found.unseen_classes:
+        print(f"The model lacks the class {listed(found.unseen_classes)}. Only the audit counts those rows.")
     if found.temperature_fitted_on is not None:
         print(f"The temperature was fitted on {found.temperature_fitted_on}.")
     if found.rankings:
@@ -98,8 +116,8 @@ def _show(found: "Evaluation") -> None:
     if found.by is not None and found.groups is not None:
         print()
         _print_groups(found.by, found.groups)
-    if found.audit is not None:
-        print(f"\n{found.audit}")
+    if found.audit is not None and found.selector is not None:
+        print(f"\nPromised: {printable(found.selector.promise)}\n\n{found.audit}")
 
 
 def _print_groups(by: str, groups: "list[Group]") -> None:

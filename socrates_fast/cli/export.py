@@ -15,7 +15,10 @@ def export(
     selector: RunSelector = None,
     as_json: Json = False,
 ) -> None:
-    """Write preprocessing, model and selector as one file that runs without this package."""
+    """Write a run and its selector as one file that needs nothing from this package.
+
+    Example: socrates-fast export run --format onnx
+    """
     from socrates_fast.runs.deploy import Abstainer
     from socrates_fast.runs.export import export_model
     from socrates_fast.runs.run import Run
@@ -29,4 +32,5 @@ def export(
         print(json.dumps({"path": str(out), **description}))
     else:
         shape = ", ".join(map(str, description["input"]))
-        print(f"wrote {out}: float32 images in [0, 1] of shape ({shape}) to (label, confidence, accept)")
+        outputs = ", ".join(description["outputs"])
+        print(f"wrote {out}: float32 images in [0, 1] of shape ({shape}) to ({outputs})")

@@ -8,6 +8,7 @@ import typer
 from socrates_fast.cli.display import note, print_csv, print_json, print_table
 from socrates_fast.cli.flags import Csv, RunFolder, RunSelector, flag
 from socrates_fast.cli.source import Json
+from socrates_fast.workflows.safe_text import joined
 
 
 def predict(
@@ -18,7 +19,10 @@ def predict(
     as_csv: Csv = False,
     as_json: Json = False,
 ) -> None:
-    """Give each image's class and confidence, and whether to accept it or abstain."""
+    """Give each image's class and confidence, and whether to answer.
+
+    Example: socrates-fast predict run new-photos/ --csv
+    """
     if as_csv and as_json:
         raise ValueError("give --csv or --json, not both")
     from socrates_fast.runs.deploy import Abstainer
@@ -37,12 +41,12 @@ def predict(
             rule["per_class"] = abstainer.selector.to_dict()["per_class"]
         found = {"predictions": records, "unreadable": [str(error.path) for error in unreadable]}
         print_json({**rule, "views": abstainer.views.count, **found})
-    elif as_csv:
-        print_csv(list(records[0]), (record.values() for record in records))
     else:
-        rows = (
-            [f"{v:.4f}" if isinstance(v, float) else str(v) for v in record.values()] for record in records
-        )
-        print_table(list(records[0]), rows, left=2)
+        rows = [[joined(v) if isinstance(v, list) else v for v in record.values()] for record in records]
+        if as_csv:
+            print_csv(list(records[0]), rows)
+        else:
+            cells = ([f"{v:.4f}" if isinstance(v, float) else str(v) for v in row] for row in rows)
+            print_table(list(records[0]), cells, left=2)
     if unreadable:
         raise typer.Exit(1)

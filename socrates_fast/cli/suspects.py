@@ -15,7 +15,10 @@ def suspects(
     as_csv: Csv = False,
     as_json: Json = False,
 ) -> None:
-    """List and draw the training samples with the lowest running targets: their labels may be wrong."""
+    """List and draw the training samples whose labels may be wrong.
+
+    Example: socrates-fast suspects run --top 20
+    """
     if as_csv and as_json:
         raise ValueError("give --csv or --json, not both")
     from socrates_fast.runs import suspects as suspecting

@@ -11,7 +11,7 @@ import typer
 from socrates_fast.cli.display import note
 from socrates_fast.cli.flags import flag, switch
 from socrates_fast.cli.source import Json
-from socrates_fast.training.config import Config
+from socrates_fast.training.config import HELP, Config
 
 
 def train(
@@ -20,7 +20,12 @@ def train(
     as_json: Json = False,
     **settings: Any,
 ) -> None:
-    """Train a classifier into a run folder. With no flags: Socrates on scikit-learn's digits."""
+    """Train an image classifier into a run folder.
+
+    With no flags: Socrates on scikit-learn's digits.
+
+    Example: socrates-fast train --data photos/ --out run
+    """
     from socrates_fast.workflows import training
 
     given = {name: value for name, value in settings.items() if value not in (None, [])}
@@ -39,7 +44,7 @@ def _option(setting: Field) -> inspect.Parameter:
     """Make a setting's flag. It is None unless typed, so that a recipe or a resumed run can fill it."""
     kind = list[str] if setting.default == () else setting.type
     option = typer.Option(
-        help=setting.metadata["help"],
+        help=HELP.get(setting.name),
         rich_help_panel=setting.metadata["group"],
         show_default=False if setting.default in (None, ()) else str(setting.default),
     )

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from socrates_fast.runs.run import Run
-from socrates_fast.selection import VIEW_SCORES, SelectionScore, Selector, Views
+from socrates_fast.selection import (
+    VIEW_SCORES,
+    BaseSelector,
+    SelectionScore,
+    Selector,
+    SetSelector,
+    Views,
+    load_selector,
+)
 
 
 class Abstainer(nn.Module):
@@ -35,9 +43,9 @@ class Abstainer(nn.Module):
             raise ValueError(
                 f"the threshold holds for {self.selector.views} views, not {views}; drop --views"
             )
-        self.views = (
-            self.selector.make_views(views) if self.votes else Views(views or 1, flip=run.config.flip)
-        )
+        self.views = Views(views or 1, flip=run.config.flip)
+        if self.votes and isinstance(self.selector, Selector):
+            self.views = self.selector.make_views(views)
         self.eval()
 
     def view_logits(self, images: Tensor) -> Tensor:
@@ -56,13 +64,23 @@ class Abstainer(nn.Module):
             images: Floats in [0, 1], of shape (n, channels, height, width).
 
         Returns:
-            `label`, `confidence` and `accept`, each of shape (n,).
+            `label`, `confidence` and `accept`, each of shape (n,). A `SetSelector` adds `sets`, booleans of
+            shape (n, classes).
         """
+        return self.decide(self.view_logits(images) if self.votes else self.model(images))
+
+    def decide(self, logits: Tensor) -> tuple[Tensor, ...]:
+        """Return what `forward` does, from the model's outputs.
+
+        Args:
+            logits: Of shape (n, columns), or for a selector on a view score, (views, n, columns).
+        """
+        sets = [self.selector.sets(logits)] if isinstance(self.selector, SetSelector) else []
         # A plain tuple: a named one could not be loaded without this package.
-        return tuple(self.selector(self.view_logits(images) if self.votes else self.model(images)))
+        return (*self.selector(logits), *sets)
 
 
-def _selector(run: Run, path: Path | None, views: int | None) -> Selector:
+def _selector(run: Run, path: Path | None, views: int | None) -> BaseSelector:
     if path is None and not run.selector_path.exists():
         warnings.warn(
             f"{run.folder} has no threshold, so every image is accepted; "
@@ -72,7 +90,7 @@ def _selector(run: Run, path: Path | None, views: int | None) -> Selector:
         score: SelectionScore = "min_confidence" if views else "confidence"
         return Selector(-math.inf, idk=run.idk, score=score, flip=run.config.flip)
     path = path or run.selector_path
-    selector = Selector.load(path)
+    selector = load_selector(path)
     run.check_selector(selector, path)
     if views and selector.score not in VIEW_SCORES:
         warnings.warn(

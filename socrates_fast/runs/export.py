@@ -12,10 +12,9 @@ import torch
 
 from socrates_fast.runs.deploy import Abstainer
 from socrates_fast.runs.run import Run
+from socrates_fast.selection import SetSelector
 from socrates_fast.storage import atomic
 from socrates_fast.training.data.images import FULL_RANGES
-
-OUTPUTS = ["label", "confidence", "accept"]
 
 
 def _preparation(run: Run) -> dict[str, Any]:
@@ -61,9 +60,10 @@ def export_model(abstainer: Abstainer, path: str | Path, *, onnx: bool) -> dict[
     if onnx and not (find_spec("onnx") and find_spec("onnxscript")):
         raise ValueError('ONNX export needs more packages: pip install "socrates-fast[onnx]"')
     run = abstainer.run
+    outputs = ["label", "confidence", "accept", *["sets"] * isinstance(abstainer.selector, SetSelector)]
     description = {
         "input": ["batch", *run.shape],
-        "outputs": OUTPUTS,
+        "outputs": outputs,
         "classes": run.classes,
         "preprocessing": _preparation(run),
         "selector": abstainer.selector.to_dict(),
@@ -77,7 +77,7 @@ def export_model(abstainer: Abstainer, path: str | Path, *, onnx: bool) -> dict[
             logging.getLogger("torch.onnx").setLevel(logging.ERROR)
             with warnings.catch_warnings(action="ignore", category=FutureWarning):
                 converted = torch.onnx.export(
-                    program, input_names=["images"], output_names=OUTPUTS, dynamic_shapes=batch, verbose=False
+                    program, input_names=["images"], output_names=outputs, dynamic_shapes=batch, verbose=False
                 )
             assert converted is not None
             converted.model.metadata_props["socrates-fast"] = json.dumps(description)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +18,8 @@ class Answers(NamedTuple):
     """What `predict_files` found.
 
     Attributes:
-        records: For each readable file: `image`, `class`, `confidence` and `decision`. Views add `majority`,
-            `votes`, `min_confidence` and `min_gap`.
+        records: For each readable file: `image`, `class`, `confidence` and `decision`. A `SetSelector` adds
+            `set`, a list of classes. Views add `majority`, `votes`, `min_confidence` and `min_gap`.
         unreadable: An error for each other file.
     """
 
@@ -83,12 +84,14 @@ def predict_files(abstainer: Abstainer, files: Sequence[Path]) -> Answers:
 def _decide(abstainer: Abstainer, images: Tensor) -> dict[str, list[Any]]:
     run = abstainer.run
     logits = abstainer.view_logits(images)
-    label, confidence, accept = abstainer.selector(logits if abstainer.votes else logits[0])
-    columns = {
+    label, confidence, accept, *sets = abstainer.decide(logits if abstainer.votes else logits[0])
+    columns: dict[str, list[Any]] = {
         "class": [run.classes[number] for number in label.tolist()],
         "confidence": confidence.tolist(),
         "decision": ["accept" if accepted else "abstain" for accepted in accept.tolist()],
     }
+    if sets:
+        columns["set"] = [list(compress(run.classes, members)) for members in sets[0].tolist()]
     if abstainer.views.count > 1:
         voted = vote(logits, idk=run.idk, temperature=abstainer.selector.temperature)
         columns["majority"] = [run.classes[number] for number in voted.label.tolist()]

@@ -18,7 +18,7 @@ from socrates_fast.metrics.report import FORMAT as REPORT_FORMAT
 from socrates_fast.predictions import load_predictions
 from socrates_fast.runs.checkpoint import load_checkpoint, tensor_bytes
 from socrates_fast.runs.upgrades import FLIPPED, RUN
-from socrates_fast.selection import Selector
+from socrates_fast.selection import BaseSelector
 from socrates_fast.storage import atomic, write_json
 from socrates_fast.training.config import MAX_SIDE, Config
 from socrates_fast.training.data import Data, load_data, load_test_set
@@ -297,7 +297,7 @@ class Run:
             digest.update(tensor_bytes(tensor))
         return digest.hexdigest()[:16]
 
-    def check_selector(self, selector: Selector, path: str | Path) -> None:
+    def check_selector(self, selector: BaseSelector, path: str | Path) -> None:
         """Refuse a selector that was fitted on the outputs of another model.
 
         Args:

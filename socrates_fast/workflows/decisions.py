@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from socrates_fast.class_names import class_numbers
 from socrates_fast.metrics.inputs import as_tensor
 from socrates_fast.predictions import (
     Confidences,
@@ -19,10 +20,10 @@ from socrates_fast.predictions import (
     as_objects,
     stream_unlabelled,
 )
-from socrates_fast.selection import VIEW_SCORES, Selector
+from socrates_fast.selection import VIEW_SCORES, BaseSelector, Selector, SetSelector
 from socrates_fast.storage import atomic
 from socrates_fast.workflows import matching
-from socrates_fast.workflows.safe_text import write_csv
+from socrates_fast.workflows.safe_text import joined, write_csv
 
 
 class Decisions(NamedTuple):
@@ -35,6 +36,7 @@ class Decisions(NamedTuple):
         confidence: Its probability.
         accept: Whether to answer.
         summary: What has been read so far.
+        sets: For a `SetSelector`, the classes of each set, joined by `|` in the selector's order.
     """
 
     own: dict[str, np.ndarray]
@@ -42,11 +44,14 @@ class Decisions(NamedTuple):
     confidence: np.ndarray
     accept: np.ndarray
     summary: Summary
+    sets: np.ndarray | None = None
 
     def columns(self) -> dict[str, np.ndarray]:
         """Return the columns that `apply` writes. The file's own get `file_` before a name that is taken."""
         decision = np.where(self.accept, "accept", "abstain")
         added = {"class": self.predicted, "confidence": self.confidence, "decision": decision}
+        if self.sets is not None:
+            added["set"] = self.sets
         columns: dict[str, np.ndarray] = {}
         for name, values in self.own.items():
             while name.lower() in added or name in columns:
@@ -56,7 +61,7 @@ class Decisions(NamedTuple):
 
 
 def apply_selector(
-    selector: Selector | str | Path, path: str | Path, *, reading: Reading | None = None
+    selector: BaseSelector | str | Path, path: str | Path, *, reading: Reading | None = None
 ) -> Iterator[Decisions]:
     """Decide on each row of a predictions file. Class columns are matched to the selector by name.
 
@@ -84,11 +89,11 @@ def apply_selector(
             yield _by_confidence(matching.matched(selector, data), data)
         else:
             adapted = adapted or matching.matched(selector, data)
-            yield _by_outputs(adapted, data)
+            yield _by_outputs(adapted, data, matching.bare_names(selector.classes))
 
 
 def write_decisions(
-    selector: Selector | str | Path,
+    selector: BaseSelector | str | Path,
     path: str | Path,
     out: str | Path | None = None,
     *,
@@ -132,7 +137,7 @@ def write_decisions(
     return part.summary, decided, accepted
 
 
-def _by_outputs(selector: Selector, data: Predictions) -> Decisions:
+def _by_outputs(selector: BaseSelector, data: Predictions, fitted_classes: list[str] | None) -> Decisions:
     outputs = as_tensor(data.values if selector.score in VIEW_SCORES else data.originals, data.kind)
     label, confidence, accept = selector(outputs)
     names = as_objects(selector.classes or [str(number) for number in range(data.columns - data.idk)])
@@ -141,12 +146,25 @@ def _by_outputs(selector: Selector, data: Predictions) -> Decisions:
         positions = math.prod(label.shape[1:])
         own = {name: values.repeat(positions) for name, values in own.items()}
         own["position"] = np.tile(np.arange(positions), len(label))
-    predicted = names[label.flatten().numpy()]
-    return Decisions(own, predicted, confidence.flatten().numpy(), accept.flatten().numpy(), data.summary)
+    sets = None
+    if isinstance(selector, SetSelector):
+        members = selector.sets(outputs).movedim(data.class_dim, -1).flatten(0, -2).numpy()
+        order = np.arange(len(names)) if fitted_classes is None else class_numbers(fitted_classes, [*names])
+        sets = _sets_as_text(members[:, order], names[order])
+    figures = (confidence.flatten().numpy(), accept.flatten().numpy())
+    return Decisions(own, names[label.flatten().numpy()], *figures, data.summary, sets)
 
 
-def _by_confidence(selector: Selector, data: Confidences) -> Decisions:
+def _sets_as_text(members: np.ndarray, names: np.ndarray) -> np.ndarray:
+    """Most rows share their set with many others, so each distinct set is written out once."""
+    packed = np.ascontiguousarray(np.packbits(members, axis=1))
+    _, first, which = np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], True, True)
+    return as_objects([joined(names[members[row]]) for row in first])[which]
+
+
+def _by_confidence(selector: BaseSelector, data: Confidences) -> Decisions:
     assert data.confidence is not None
+    assert isinstance(selector, Selector)
     accept = selector.accepts(data.confidence, data.predicted).numpy()
     predicted = np.full(data.rows, "") if data.classes is None else as_objects(data.classes)[data.predicted]
     return Decisions(_own_columns(data), predicted, data.confidence, accept, data.summary)

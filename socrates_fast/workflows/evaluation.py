@@ -21,13 +21,14 @@ from socrates_fast.predictions import (
     stream_predictions,
     stream_unlabelled,
 )
-from socrates_fast.selection import Audit, Ranking, Selector, Vote
+from socrates_fast.selection import Audit, BaseSelector, Ranking, Vote
 from socrates_fast.selection.tuning import tune
 from socrates_fast.selection.voting import MAX_VIEWS
 from socrates_fast.workflows import figures, matching
 from socrates_fast.workflows.auditing import DecidedRows, audit_of, decided_rows, vote_for
 from socrates_fast.workflows.figures import Group
 from socrates_fast.workflows.source import Chunks, Source, held_out, layout_of
+from socrates_fast.workflows.unseen import ignoring_unseen, unseen_in_table, without_unseen
 
 if TYPE_CHECKING:
     from socrates_fast.plots import Section
@@ -42,13 +43,14 @@ class Evaluation:
     Attributes:
         source: The file's or the run's `path`, and for a run also `run`, `split` and `data`.
         summary: What was read.
-        report: The model's figures, with no threshold. None for rows without labels.
+        report: The model's figures, with no threshold, on the classes that it knows. None without labels.
         audit: The selector's figures on these rows.
         rankings: Each score's curve and accuracy profile.
         groups: The figures for each value of the column `by`.
         temperature_fitted_on: The rows that a fitted temperature came from, in words.
         selector: The selector, with its classes in the order of the predictions.
         by: The column that made the groups.
+        unseen_classes: The labels that are no class of the model.
     """
 
     source: Source
@@ -58,8 +60,9 @@ class Evaluation:
     rankings: dict[str, Ranking] = field(default_factory=dict)
     groups: list[Group] | None = None
     temperature_fitted_on: str | None = None
-    selector: Selector | None = None
+    selector: BaseSelector | None = None
     by: str | None = None
+    unseen_classes: list[str] = field(default_factory=list)
     _data: Predictions | Confidences | None = field(default=None, repr=False)
     _vote: Vote | None = field(default=None, repr=False)
 
@@ -78,10 +81,13 @@ class Evaluation:
     def to_dict(self) -> dict[str, Any]:
         """Return what `evaluate --json` prints."""
         content = {} if self.report is None else self.report.to_dict()
-        if self.audit is not None:
+        if self.audit is not None and self.selector is not None:
             content |= {"n": content.get("n", self.audit.n), "audit": self.audit.to_dict()}
+            content |= {"promise": self.selector.promise, "verdict": self.audit.verdict}
+            content["unseen_classes"] = self.unseen_classes
+            shown = ("coverage", "risk", "miss") if self.audit.by_true_class else ("coverage", "risk")
             for entry, audited in zip(content.get("classes") or (), self.audit.classes or (), strict=False):
-                entry |= {"coverage": audited.coverage, "risk": audited.risk}
+                entry |= {name: getattr(audited, name) for name in shown}
         if self.rankings:
             content["rankings"] = {name: ranking.to_dict() for name, ranking in self.rankings.items()}
         if self.groups is not None:
@@ -116,6 +122,19 @@ class Evaluation:
             paths.append(plots.sheet_plot(sections, Path(folder) / f"sheet.{format}"))
         return paths
 
+    def write_html(self, path: str | Path) -> Path:
+        """Write the evaluation as one page that opens with no network.
+
+        Args:
+            path: The file, which is written whole or not at all.
+
+        Returns:
+            That file.
+        """
+        from socrates_fast.workflows.page import write_page
+
+        return write_page(self, path)
+
     def sheet_sections(self) -> "list[Section]":
         """Return a run's most confident errors and its abstentions, as images with captions.
 
@@ -133,7 +152,7 @@ class Evaluation:
                 own = matching.opened(run.selector_path, run)
                 decided = decided_rows(own, self._data, vote_for(own, self.source))
             temperature = getattr(self.report, "temperature", 1.0)
-            return sheet_sections(self.source.images, run.classes, self._data, temperature, decided)
+            return sheet_sections(self.source.images.split, run.classes, self._data, temperature, decided)
         except ValueError as error:
             warnings.warn(f"there is no sheet of images: {error}", stacklevel=2)
             return []
@@ -145,7 +164,7 @@ def evaluate(
     reading: Reading | None = None,
     split: str | None = None,
     data: str | Path | None = None,
-    selector: Selector | str | Path | None = None,
+    selector: BaseSelector | str | Path | None = None,
     by: str | None = None,
     temperature: float = 1.0,
     fit_temperature: bool = False,
@@ -155,6 +174,7 @@ def evaluate(
     views: int | None = None,
     zoom: float | None = None,
     chunked: bool | None = None,
+    unseen: bool = False,
 ) -> Evaluation:
     """Measure the accuracy, calibration and risk-coverage of a predictions file or a run.
 
@@ -163,7 +183,8 @@ def evaluate(
         reading: The roles of a file's columns, where their names do not settle them.
         split: The run's split: "test" by default.
         data: A folder or an .npz of new images for the run's model. Classes are matched by name.
-        selector: A selector to audit, or its file. Labels are then optional.
+        selector: A selector to audit, or its file. Labels are then optional, and a label or a folder whose
+            name is no class is an unseen class.
         by: A column. Each of its values, up to 1,000, gets its own figures.
         temperature: What the logits are divided by. A selector keeps its own.
         fit_temperature: Fit it on a run's val split, or on a fixed random quarter of a file's samples, which
@@ -176,6 +197,8 @@ def evaluate(
         zoom: Profile the gap within the bin that holds this confidence. By default that is the bin below the
             top with the most errors.
         chunked: Read a .npy file in chunks, into a binned report. By default, above 512 MiB.
+        unseen: In an audit, also take label numbers beyond the classes for unseen classes, and likewise the
+            folders of `data` where none is a class.
 
     Returns:
         The figures, which can also be drawn.
@@ -198,7 +221,9 @@ def evaluate(
     check_count("--bins", 1 if bins is None else bins, 1, MAX_BINS)
     check_count("--bootstrap", bootstrap, 0, MAX_BOOTSTRAP)
     check_count("--views", 1 if views is None else views, 1, MAX_VIEWS)
-    opened = Source.open(source, split, "test", views, data)
+    if unseen and selector is None:
+        raise ValueError("--unseen is for an audit; add --selector FILE")
+    opened = Source.open(source, split, "test", views, data, unseen)
     if chunked and not opened.is_npy:
         raise ValueError(f"only a .npy file can be read in chunks, not {source}")
     reading = reading or Reading()
@@ -206,7 +231,7 @@ def evaluate(
     model = None
     if selector is not None and opened.run is None:
         reading = matching.reading_for(selector, reading)
-        model = matching.known_model(selector)
+        model = matching.known_model(selector, "all" if unseen else "names")
     ece_bins = bins or (15 if opened.run is None else opened.run.config.bins)
     profile = profile or views is not None or zoom is not None
 
@@ -224,33 +249,39 @@ def evaluate(
 
     rows = opened.read(reading, keep=[] if by is None else [by], require_labels=selector is None, model=model)
     fitted_on = None
-    rankings = {}
+    unseen_rows = None
     if isinstance(rows, Predictions):
+        unseen_classes = rows.unseen
         if fit_temperature:
             temperature, fitted_on, rows = _fit_temperature(opened, rows)
-        if profile or (rows.has_views and figures.has_labels(rows)):
-            rankings = figures.rankings_of(rows, opened, temperature, views, bins or _PROFILE_BINS, zoom)
     elif temperature != 1 or fit_temperature or profile:
         raise ValueError(f"--temperature and profiles need every class's output, which {source} lacks")
-    report = None
-    if selector is None or figures.has_labels(rows):
-        report = figures.report_of(rows, ece_bins, temperature, bootstrap)
-    audit = None
-    voted = None
+    else:
+        own = None if selector is None else matching.bare_names(selector.classes)
+        unseen_classes, unseen_rows = unseen_in_table(rows, own)
+
+    found = Evaluation(opened, rows.summary, None, by=by, unseen_classes=unseen_classes, _data=rows)
+    known = without_unseen(rows, unseen_rows)
+    if selector is None or figures.has_labels(known):
+        found = replace(found, report=figures.report_of(known, ece_bins, temperature, bootstrap))
+    if isinstance(known, Predictions) and (profile or (known.has_views and found.report is not None)):
+        rankings = figures.rankings_of(known, opened, temperature, views, bins or _PROFILE_BINS, zoom)
+        found = replace(found, rankings=rankings)
     if selector is not None:
         selector = matching.matched(selector, rows)
         voted = vote_for(selector, opened)
-        audit = audit_of(selector, rows, voted)
-    groups = None if by is None else figures.groups_of(rows, by, selector, ece_bins, temperature)
-    return Evaluation(
-        opened, rows.summary, report, audit, rankings, groups, fitted_on, selector, by, rows, voted
-    )
+        found = replace(
+            found, selector=selector, audit=audit_of(selector, rows, voted, unseen_rows), _vote=voted
+        )
+    groups = None if by is None else figures.groups_of(rows, by, selector, ece_bins, temperature, unseen_rows)
+    return replace(found, groups=groups, temperature_fitted_on=fitted_on)
 
 
 def _fit_temperature(source: Source, data: Predictions) -> tuple[float, str, Predictions]:
     """Return the temperature, what it was fitted on, and the predictions that are left to judge it."""
     if source.run is None:
-        tuning = tune(held_out(replace(data, known_labels=data.labels)), "confidence", None)
+        known = ignoring_unseen(data) if data.unseen else replace(data, known_labels=data.labels)
+        tuning = tune(held_out(known), "confidence", None)
         assert tuning.untouched is not None
         rest = data.at(np.flatnonzero(tuning.untouched))
         return tuning.temperature, "a fixed random quarter of the samples, which the figures leave out", rest
@@ -264,23 +295,26 @@ def _fit_temperature(source: Source, data: Predictions) -> tuple[float, str, Pre
 
 
 def _evaluate_chunks(
-    source: Source, chunks: Chunks, selector: Selector | None, bins: int, temperature: float
+    source: Source, chunks: Chunks, selector: BaseSelector | None, bins: int, temperature: float
 ) -> Evaluation:
     """Fill a meter and audit the selector in one pass over the file."""
     labelled = chunks.latest.known_labels is not None
-    meter = Meter(bins=bins, temperature=temperature, **layout_of(chunks.latest))
+    # A later chunk may bring an unseen class, so the meter is ready to ignore rows from the start.
+    layout = layout_of(ignoring_unseen(chunks.latest) if labelled else chunks.latest)
+    meter = Meter(bins=bins, temperature=temperature, **layout)
 
     def metered() -> Iterator[tuple[Array, Array | None]]:
         for chunk in chunks:
             if labelled:
-                meter.update(chunk.values, chunk.labels)
+                meter.update(chunk.values, (ignoring_unseen(chunk) if chunk.unseen else chunk).labels)
             yield chunk.originals, chunk.known_labels
 
     selector = None if selector is None else matching.matched(selector, chunks.latest)
-    audit = None if selector is None else selector.audit_batches(metered())
+    audit = None if selector is None else selector.audit_batches(metered(), unseen=True)
     # With no selector, nothing has read the chunks yet.
     for _ in metered():
         pass
-    return Evaluation(
-        source, chunks.latest.summary, meter.compute() if labelled else None, audit, selector=selector
-    )
+    all_unseen = audit is not None and audit.unseen is not None and audit.unseen.n == audit.n
+    report = meter.compute() if labelled and not all_unseen else None
+    last = chunks.latest
+    return Evaluation(source, last.summary, report, audit, selector=selector, unseen_classes=last.unseen)

@@ -10,9 +10,17 @@ from socrates_fast.metrics import Report
 from socrates_fast.metrics.confusion import Confusion
 from socrates_fast.metrics.report import AccuracyReport
 from socrates_fast.predictions import Confidences, Predictions
-from socrates_fast.selection import Ranking, Selector, Views, Vote, compare_scores, vote
+from socrates_fast.selection import (
+    BaseSelector,
+    Ranking,
+    Views,
+    Vote,
+    compare_scores,
+    vote,
+)
 from socrates_fast.workflows.auditing import audit_of
 from socrates_fast.workflows.source import Source, layout_of
+from socrates_fast.workflows.unseen import without_unseen
 
 MAX_GROUPS = 1000
 
@@ -24,7 +32,7 @@ class Group:
     Attributes:
         group: That value, as text.
         n: The number of rows.
-        accuracy: The share that is right.
+        accuracy: The share that is right. This, `ece` and `aurc` leave out the rows of unseen classes.
         ece: The expected calibration error.
         aurc: The area under the risk-coverage curve, by confidence.
         coverage: The share that the selector accepts.
@@ -43,7 +51,7 @@ class Group:
 def has_labels(predictions: Predictions | Confidences) -> bool:
     """Return whether any row is known to be right or wrong."""
     if isinstance(predictions, Confidences):
-        return predictions.correct is not None
+        return predictions.correct is not None and len(predictions.correct) > 0
     labels = predictions.known_labels
     return labels is not None and bool(np.any(labels != predictions.ignore_index))
 
@@ -91,7 +99,12 @@ def rankings_of(
 
 
 def groups_of(
-    data: Predictions | Confidences, by: str, selector: Selector | None, bins: int, temperature: float
+    data: Predictions | Confidences,
+    by: str,
+    selector: BaseSelector | None,
+    bins: int,
+    temperature: float,
+    unseen: np.ndarray | None,
 ) -> list[Group]:
     """Return the figures for each value of the column `by`. A group of ignored rows alone is left out."""
     names, place = np.unique(data.kept[by], return_inverse=True)
@@ -106,7 +119,8 @@ def groups_of(
         part = data.at(rows)
         if labelled and not has_labels(part):
             continue
-        report = report_of(part, bins, temperature) if labelled else None
+        known = without_unseen(part, None if unseen is None else unseen[rows])
+        report = report_of(known, bins, temperature) if has_labels(known) else None
         audit = None if selector is None else audit_of(selector, part)
         figures = {figure: getattr(report, figure, None) for figure in ("accuracy", "ece", "aurc")}
         figures |= {figure: getattr(audit, figure, None) for figure in ("coverage", "risk")}

@@ -3,27 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from socrates_fast.class_names import column_order
+from socrates_fast.class_names import class_numbers, column_order
 from socrates_fast.predictions import Confidences, KnownModel, Predictions, Reading, conventions, listed
-from socrates_fast.selection import Selector
+from socrates_fast.selection import BaseSelector, SetSelector, load_selector
 
 if TYPE_CHECKING:
     from socrates_fast.runs.run import Run
 
 
-def opened(selector: Selector | str | Path, run: "Run | None" = None) -> Selector:
+def opened(selector: BaseSelector | str | Path, run: "Run | None" = None) -> BaseSelector:
     """Return the selector, loaded if it is a file. With `run`, it must be that run's model's."""
-    loaded = Selector.load(selector) if isinstance(selector, str | Path) else selector
+    loaded = load_selector(selector) if isinstance(selector, str | Path) else selector
     if run is not None:
         run.check_selector(loaded, selector if isinstance(selector, str | Path) else "the selector")
     return loaded
 
 
-def reading_for(selector: Selector, reading: Reading) -> Reading:
+def reading_for(selector: BaseSelector, reading: Reading) -> Reading:
     """Fill what `reading` leaves open from the outputs that the selector was fitted on."""
     known: dict[str, Any] = {"idk": selector.idk or None}
     if selector.fitted is not None and selector.fitted.samples is not None and selector.columns is not None:
@@ -31,15 +31,16 @@ def reading_for(selector: Selector, reading: Reading) -> Reading:
     return replace(reading, **{name: known[name] for name in known if getattr(reading, name) is None})
 
 
-def known_model(selector: Selector) -> KnownModel:
+def known_model(selector: BaseSelector, unseen: Literal["names", "all"] | None = None) -> KnownModel:
     """Return what the selector knows of the model. One fitted on confidences knows nothing of the outputs."""
+    names = bare_names(selector.classes)
     if selector.columns is None:
-        return KnownModel(_class_names(selector))
+        return KnownModel(names, None, unseen if names or unseen == "all" else None)
     numbers = [str(number) for number in range(selector.columns - selector.idk)]
-    return KnownModel(_class_names(selector) or numbers, selector.kind)
+    return KnownModel(names or numbers, selector.kind, unseen)
 
 
-def matched(selector: Selector, data: Predictions | Confidences) -> Selector:
+def matched(selector: BaseSelector, data: Predictions | Confidences) -> BaseSelector:
     """Return a copy of the selector for these predictions: their kind, layout and order of classes."""
     if isinstance(data, Confidences):
         return _matched_to_confidences(selector, data)
@@ -52,7 +53,7 @@ def matched(selector: Selector, data: Predictions | Confidences) -> Selector:
     adapted.idk = data.idk
     adapted.class_dim = data.class_dim
     adapted.ignore_index = data.ignore_index
-    adapted.classes = own = _class_names(selector)
+    adapted.classes = own = bare_names(selector.classes)
     found = data.classes
     numbers = _series_positions(found or ())
     # Outputs without names, or merely numbered, are the selector's classes in its order.
@@ -61,11 +62,7 @@ def matched(selector: Selector, data: Predictions | Confidences) -> Selector:
     ):
         return adapted
     if own is not None:
-        order = np.argsort(column_order(found, own, selector.idk)[: len(own)])
-        adapted.classes = [own[number] for number in order]
-        if selector.class_keys is not None:
-            adapted.class_keys = [selector.class_keys[number] for number in order]
-        return adapted
+        return adapted.reordered(np.argsort(column_order(found, own, selector.idk)[: len(own)]).tolist())
     is_table = len(data.reading.classes or ()) > 1
     if selector.per_class and is_table and numbers != sorted(numbers):
         raise ValueError(
@@ -77,9 +74,8 @@ def matched(selector: Selector, data: Predictions | Confidences) -> Selector:
     return adapted
 
 
-def _class_names(selector: Selector) -> list[str] | None:
-    """Return its classes, as `cat` for `prob_cat`: where the labels were numbers, headers named them."""
-    names = selector.classes
+def bare_names(names: list[str] | None) -> list[str] | None:
+    """Return `cat` for `prob_cat`: where the labels were numbers, the headers named the classes."""
     if names and all(conventions.output_mark(name) and conventions.stated_kind(name) for name in names):
         return conventions.undecorated(names)
     return names
@@ -93,7 +89,9 @@ def _series_positions(names: Sequence[str]) -> list[int]:
     return [number - first for number in numbers] if is_series else []
 
 
-def _matched_to_confidences(selector: Selector, table: Confidences) -> Selector:
+def _matched_to_confidences(selector: BaseSelector, table: Confidences) -> BaseSelector:
+    if isinstance(selector, SetSelector):
+        raise ValueError(f"prediction sets need every class's output, which {table.summary.file} lacks")
     if table.confidence is None or selector.temperature != 1:
         needs = "a confidence" if table.confidence is None else "every class's output, for its temperature"
         raise ValueError(f"the selector needs {needs}, which {table.summary.file} lacks")
@@ -101,10 +99,15 @@ def _matched_to_confidences(selector: Selector, table: Confidences) -> Selector:
     adapted.columns = None
     adapted.classes = table.classes
     if selector.class_keys is not None and table.classes is not None and table.predicted is not None:
-        own = _class_names(selector) or map(str, range(len(selector.class_keys)))
-        keys = dict(zip(own, selector.class_keys, strict=True))
-        if unknown := sorted({table.classes[label] for label in set(table.predicted.tolist())} - keys.keys()):
-            raise ValueError(f"the predicted class {unknown[0]!r} is none of the selector's")
-        adapted.classes = [*dict.fromkeys([*table.classes, *keys])]
-        adapted.class_keys = [keys.get(name) for name in adapted.classes]
+        own = bare_names(selector.classes) or [str(number) for number in range(len(selector.class_keys))]
+        numbers = class_numbers(table.classes, own)
+        if len(unknown := table.predicted[numbers[table.predicted] < 0]):
+            raise ValueError(f"the predicted class {table.classes[unknown[0]]!r} is none of the selector's")
+        absent = sorted(set(range(len(own))) - set(numbers.tolist()))
+        adapted.classes = [*table.classes, *(own[number] for number in absent)]
+        # The last entry serves the number -1: a label that is no class of the selector has no threshold.
+        keys = [*selector.class_keys, None]
+        fits = [*(selector.class_fits or [None] * len(own)), None]
+        adapted.class_keys = [keys[number] for number in (*numbers, *absent)]
+        adapted.class_fits = [fits[number] for number in (*numbers, *absent)]
     return adapted

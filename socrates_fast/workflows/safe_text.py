@@ -16,6 +16,11 @@ def printable(text: str, unsafe: re.Pattern[str] = _UNSAFE) -> str:
     return text if text.isprintable() else unsafe.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def joined(names: Iterable[str]) -> str:
+    """Join a set's class names by `|`. A bar or a backslash within a name gets a backslash in front."""
+    return "|".join(name.replace("\\", "\\\\").replace("|", "\\|") for name in names)
+
+
 def write_csv(target: TextIO, rows: Iterable[Iterable[object]], *, copied: bool = False) -> None:
     """Write CSV in which no cell is a formula.
 

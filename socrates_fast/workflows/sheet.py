@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from scipy.special import softmax
 
 from socrates_fast.metrics import scores
 from socrates_fast.plots import Section
@@ -21,24 +22,31 @@ def sheet_sections(
 ) -> list[Section]:
     """Choose and caption the images. With no selector, the least confident stand in for the abstentions."""
     scanned = scores(data.originals, idk=data.idk, kind=data.kind, temperature=temperature)
-    predicted = scanned.prediction.numpy()
+    answers = scanned.prediction.numpy() if decided is None else decided.label
+    truth = data.known_labels
     surest_first = np.argsort(-scanned.confidence_key.numpy(), kind="stable")
-    names = images.names
+    true_names = [*classes, *(f"{name} (unseen)" for name in data.unseen)]
+    files = images.names
 
     def caption(row: int) -> list[str]:
+        # A set or a vote may answer another class than the likeliest.
+        probability = softmax(data.originals[row, : len(classes)] / temperature)[answers[row]]
         abstains = ", abstains" if decided is not None and not decided.accepted[row] else ""
-        said = f"{classes[predicted[row]]} ({scanned.confidence[row]:.0%}){abstains}"
-        return [said, f"true: {classes[data.labels[row]]}", names[row]]
+        true = [] if truth is None else [f"true: {true_names[truth[row]]}"]
+        return [f"{classes[answers[row]]} ({probability:.0%}){abstains}", *true, files[row]]
 
     def section(title: str, rows: np.ndarray) -> Section:
         pixels = images.images_at(rows.tolist()) if len(rows) else torch.empty(0)
         return Section(title, pixels, [*map(caption, rows)])
 
-    errors = surest_first[(predicted != data.labels)[surest_first]]
-    first = section(f"The most confident errors, of {len(errors):,}", errors[:_IMAGES])
+    sections = []
+    if truth is not None:
+        errors = surest_first[(answers != truth)[surest_first]]
+        sections.append(section(f"The most confident errors, of {len(errors):,}", errors[:_IMAGES]))
     if decided is None:
         title = "The least confident, on which a threshold would abstain first"
-        return [first, section(title, surest_first[::-1][:_IMAGES])]
+        return [*sections, section(title, surest_first[::-1][:_IMAGES])]
     refused = surest_first[~decided.accepted[surest_first]]
     spread = refused[np.linspace(0, len(refused) - 1, min(len(refused), _IMAGES)).round().astype(int)]
-    return [first, section(f"Abstentions, from the most to the least confident of {len(refused):,}", spread)]
+    title = f"Abstentions, from the most to the least confident of {len(refused):,}"
+    return [*sections, section(title, spread)]

@@ -15,19 +15,22 @@ from socrates_fast.selection import Views, Vote, score_views
 from socrates_fast.selection.heldout import HeldOut
 
 if TYPE_CHECKING:
+    from socrates_fast.runs.new_images import NewImages
     from socrates_fast.runs.run import Run
-    from socrates_fast.training.data.splits import Split
 
 EXACT_BYTES = 512 << 20
 
 
+@dataclass(frozen=True)
 class ImagesSummary(Summary):
     """What was read when a run's model ran on new images."""
+
+    labels_from: str | None = None
 
     def __str__(self) -> str:
         assert self.shape is not None
         classes = self.shape[1] - bool(self.reading.idk)
-        labels = "labels from their folders" if Path(self.file).is_dir() else "labels from that file"
+        labels = "no labels" if self.labels_from is None else f"labels from {self.labels_from}"
         outputs = f"the run's model gave logits of {classes:,} classes{' and idk' * bool(self.reading.idk)}"
         return f"read {self.rows:,} images of {self.file}: {labels}; {outputs}"
 
@@ -41,12 +44,14 @@ class Source:
         run: The run, or None for a file.
         split: The run's split, unless there is `data`.
         data: New images for the run's model.
+        unseen: Whether doubtful labels of `data` are classes that the model lacks, as for `evaluate`.
     """
 
     path: Path
     run: "Run | None" = None
     split: str = "test"
     data: Path | None = None
+    unseen: bool = False
 
     @classmethod
     def open(
@@ -56,6 +61,7 @@ class Source:
         default_split: str,
         views: int | None,
         data: str | Path | None = None,
+        unseen: bool = False,
     ) -> "Source":
         """Open a finished run, or a file, which can take no `split`, `views` or `data`."""
         path = Path(path)
@@ -72,7 +78,7 @@ class Source:
                 )
             run = Run.open(path)
             run.require_finished()
-            return cls(path, run, split or default_split, None if data is None else Path(data))
+            return cls(path, run, split or default_split, None if data is None else Path(data), unseen)
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
         if split is not None or data is not None:
@@ -95,10 +101,14 @@ class Source:
         return self.is_npy and self.path.stat().st_size > EXACT_BYTES
 
     @cached_property
-    def images(self) -> "Split":
+    def images(self) -> "NewImages":
         """The images that a run's predictions are of."""
+        from socrates_fast.runs.new_images import NewImages, open_images
+
         assert self.run is not None
-        return self.run.split(self.split) if self.data is None else self.run.open_data(self.data)
+        if self.data is None:
+            return NewImages(self.run.split(self.split), True, [])
+        return open_images(self.run, self.data, unseen=self.unseen)
 
     def read(self, reading: Reading, **options: Any) -> Predictions | Confidences:
         """Read or compute the predictions. `options` are those of `read_predictions`."""
@@ -114,11 +124,19 @@ class Source:
             return read_predictions(run.predictions_path(self.split), reading=reading, **options)
         if reading != Reading() or options.get("keep"):
             raise ValueError("--data gives images, which have no columns for --by or an input flag to name")
-        logits = run.predict(self.images).numpy()
+        images, labelled, unseen = self.images
+        if options.get("require_labels", True) and (unseen or not labelled):
+            has = f"the class {unseen[0]!r}, which the training set does not have" if unseen else "no labels"
+            raise ValueError(
+                f"{self.data} has {has}, so it serves only to audit a selector; add --selector FILE, such as "
+                f"{run.selector_path}"
+            )
+        logits = run.predict(images).numpy()
+        origin = ("their folders" if self.data.is_dir() else "that file") if labelled else None
         outputs = Reading(kind="logits", idk=run.idk)
-        summary = ImagesSummary(str(self.data), len(logits), outputs, shape=logits.shape)
-        labels = self.images.labels.numpy()
-        return Predictions(logits, labels, "logits", run.idk, run.classes, summary=summary)
+        summary = ImagesSummary(str(self.data), len(logits), outputs, shape=logits.shape, labels_from=origin)
+        labels = images.labels.numpy() if labelled else None
+        return Predictions(logits, labels, "logits", run.idk, run.classes, unseen, summary=summary)
 
     def score_views(self, views: Views, *, idk: bool, temperature: float) -> tuple[Scores, Vote]:
         """Run the model on views of the images, on a GPU if there is one."""
@@ -133,9 +151,9 @@ class Source:
         batch_size = max(16, min(256, 256 * 32 * 32 // (self.run.shape[1] * self.run.shape[2])))
         console = Console(stderr=True)
         batches = track(
-            (images for images, _ in self.images.in_order(batch_size)),
+            (images for images, _ in self.images.split.in_order(batch_size)),
             f"{views.count} views",
-            total=-(-len(self.images) // batch_size),
+            total=-(-len(self.images.split) // batch_size),
             console=console,
             transient=True,
             disable=not console.is_terminal,
@@ -145,9 +163,13 @@ class Source:
 
 
 class Chunks:
-    """One pass over a file's chunks. `latest` is the first until then, and its summary counts the rows."""
+    """One pass over a file's chunks, or over the one chunk of a file that was read `whole`.
 
-    def __init__(self, chunks: Iterator[Any]) -> None:
+    `latest` is the chunk last read, which is the first to begin with. Its summary counts the rows so far.
+    """
+
+    def __init__(self, chunks: Iterator[Any], whole: bool = False) -> None:
+        self.whole = whole
         self.latest: Predictions = next(chunks)
         self._chunks = itertools.chain([self.latest], chunks)
 
@@ -157,9 +179,9 @@ class Chunks:
             yield chunk
 
 
-def held_out(predictions: Predictions) -> HeldOut:
+def held_out(data: Predictions, unseen: bool | None = None) -> HeldOut:
     """Return the outputs and any labels as selectors take them. Of views, that is the first."""
-    return HeldOut(predictions.originals, predictions.known_labels, **layout_of(predictions))
+    return HeldOut(data.originals, data.known_labels, unseen=unseen, **layout_of(data))
 
 
 def layout_of(predictions: Predictions) -> dict[str, Any]:

@@ -1,15 +1,20 @@
 """`socrates-fast threshold` in Python: a selector fitted to a predictions file or a run."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from socrates_fast.class_names import class_numbers
 from socrates_fast.predictions import Confidences, Predictions, Reading, Summary, stream_predictions
-from socrates_fast.selection import VIEW_SCORES, Selector, UnreachableTarget, Views
-from socrates_fast.selection.fits import Target
+from socrates_fast.selection import VIEW_SCORES, Selector, SetSelector, UnreachableTarget, Views
+from socrates_fast.selection.fits import Rates, Target, checked_rates, rate_of_each_class
 from socrates_fast.selection.outcomes import Outcomes
 from socrates_fast.selection.scanning import voted_outcomes
 from socrates_fast.selection.tuning import AUTO, tune
+from socrates_fast.workflows.matching import bare_names
 from socrates_fast.workflows.source import Chunks, Source, held_out, layout_of
 
 
@@ -23,7 +28,7 @@ class Thresholding:
         out: The file that it was saved to, if any.
     """
 
-    selector: Selector
+    selector: Selector | SetSelector
     summary: Summary
     out: Path | None = None
 
@@ -32,6 +37,7 @@ class Thresholding:
         stored = self.selector.to_dict()
         return {
             "reachable": True,
+            "promise": self.selector.promise,
             "score": self.selector.score,
             **{name: stored[name] for name in ("temperature", "threshold", "threshold_key")},
             **stored["fitted"],
@@ -58,8 +64,9 @@ class UnreachableOnSource(UnreachableTarget):
 def threshold(
     source: str | Path,
     *,
-    risk: float | None = None,
+    risk: Rates | None = None,
     coverage: float | None = None,
+    miss: Rates | None = None,
     delta: float = 0.05,
     score: str = "confidence",
     per_class: bool = False,
@@ -74,11 +81,14 @@ def threshold(
 
     Args:
         source: A predictions file, or the folder of a finished run.
-        risk: The error rate among accepted inputs to certify.
+        risk: The error rate among accepted inputs to certify. For a target in each predicted class, give a
+            sequence, or a mapping by class name in which the key None stands for the other classes.
         coverage: The share of these rows to accept, with no certificate.
+        miss: The share of inputs whose true class a prediction set may lack. It makes a `SetSelector`, and
+            takes a target for each true class as `risk` does.
         delta: The chance that the certificate is wrong.
         score: What ranks the inputs, or "auto" for the best. A view score needs a run or a file of views.
-        per_class: Meet the target in every predicted class.
+        per_class: Meet the target in every class: the predicted one, or for `miss` the true one.
         views: For a view score, the number of views of a run's images: 25 by default.
         temperature: What the logits are divided by.
         fit_temperature: Fit it on a fixed random quarter of the samples, and certify on the rest.
@@ -94,9 +104,7 @@ def threshold(
         ValueError: If the input cannot be read, or the options do not go together. Nothing is saved.
     """
     reading = reading or Reading()
-    if (risk is None) == (coverage is None):
-        raise ValueError("give exactly one target: --risk or --coverage")
-    target = Target.checked(risk, coverage, delta)
+    _check_target(risk, coverage, miss, delta, score)
     if fit_temperature and temperature != 1:
         raise ValueError("give --temperature or --fit-temperature, not both")
     if out and Path(out).resolve() in [Path(path).resolve() for path in (source, reading.labels) if path]:
@@ -104,27 +112,19 @@ def threshold(
     if views is not None and score not in VIEW_SCORES:
         raise ValueError(f"--views goes with a --score of {', '.join(VIEW_SCORES)}")
     opened = Source.open(source, split, "val", views)
-    options: dict[str, Any] = {"score": score, "per_class": per_class, "temperature": temperature}
-
-    # Choosing a score or a temperature takes all the rows at once.
-    chunked = opened.is_large_npy and reading.class_dim is not None and score != AUTO and not fit_temperature
-    chunks = Chunks(
-        stream_predictions(opened.path, reading=reading) if chunked else iter([opened.read(reading)])
-    )
+    chunks = _read(opened, reading, score, fit_temperature, for_sets=miss is not None)
     data = chunks.latest
+    rates = _for_each_class("--risk" if miss is None else "--miss", risk if miss is None else miss, data)
+    options: dict[str, Any] = {"per_class": per_class or isinstance(rates, list), "temperature": temperature}
+    selector: Selector | SetSelector
     try:
-        if isinstance(data, Confidences):
-            selector = _fit_confidences(data, reading, target, fit_temperature, options)
+        if miss is not None:
+            selector = _fit_sets(chunks, miss=rates, delta=delta, fit_temperature=fit_temperature, **options)
         else:
-            options |= {"classes": data.classes, **layout_of(data)}
-            if chunked:
-                batches = ((chunk.values, chunk.labels) for chunk in chunks)
-                selector = Selector.fit_batches(batches, **target._asdict(), **options)
-            elif opened.run is not None and score in VIEW_SCORES:
-                copies = Views(25 if views is None else views, flip=opened.run.config.flip)
-                selector = _fit_run_views(data, opened, copies, target, fit_temperature, options)
-            else:
-                selector = _fit_outputs(data, fit_temperature=fit_temperature, **target._asdict(), **options)
+            target = Target.checked(rates, coverage, delta)
+            selector = _fit(
+                chunks, opened, reading, target, views, fit_temperature, options | {"score": score}
+            )
     except UnreachableTarget as error:
         raise UnreachableOnSource(error, chunks.latest.summary) from None
 
@@ -138,11 +138,97 @@ def threshold(
     return Thresholding(selector, chunks.latest.summary, out)
 
 
-def _fit_outputs(data: Predictions, score: Any, **options: Any) -> Selector:
-    if score in VIEW_SCORES and not data.has_views:
-        raise ValueError(f"--score {score} needs a run, or logits of shape (views, n, columns)")
-    outputs = data.values if score in VIEW_SCORES else data.originals
-    return Selector.fit(outputs, data.labels, score=score, **options)
+def _check_target(
+    risk: Rates | None, coverage: float | None, miss: Rates | None, delta: float, score: str
+) -> None:
+    """Refuse a bad target before a large file is read."""
+    if miss is not None and (risk is not None or coverage is not None):
+        raise ValueError(
+            f"give --miss or {'--coverage' if risk is None else '--risk'}, not both: --miss bounds how often "
+            "the true class is left out of a set, and a selector makes one promise"
+        )
+    if miss is None and (risk is None) == (coverage is None):
+        raise ValueError("give exactly one target: --risk or --coverage, or --miss for prediction sets")
+    if miss is not None and score != "confidence":
+        raise ValueError(
+            f"--miss sets a threshold on each class's probability, so it takes no --score {score}"
+        )
+    rates = risk if miss is None else miss
+    for rate in rates.values() if isinstance(rates, Mapping) else [rates]:
+        Target.checked(rate if miss is None else checked_rates("miss", rate), coverage, delta)
+
+
+def _for_each_class(flag: str, rates: Rates | None, data: Predictions | Confidences) -> Any:
+    """Turn targets by name into a list in the order of the classes. A single target stays a number."""
+    rates = None if rates is None else checked_rates(flag, rates)
+    if not isinstance(rates, dict):
+        return rates
+    count = data.columns - data.idk if isinstance(data, Predictions) else len(data.classes or ())
+    if not count:
+        raise ValueError(f"{flag} by class needs each row's predicted class, which {data.summary.file} lacks")
+    names = bare_names(data.classes) or [str(number) for number in range(count)]
+    others = rates.pop(None, None)
+    numbers = class_numbers([*map(str, rates)], names).tolist()
+    unnamed = [names[number] for number in sorted(set(range(count)) - set(numbers))]
+    if unnamed and others is None and -1 not in numbers:
+        raise ValueError(
+            f"{flag} has no target for the class {unnamed[0]!r}; add a bare {flag} NUMBER for the others"
+        )
+    return rate_of_each_class(flag, rates | dict.fromkeys(unnamed, others), count, names)
+
+
+def _read(source: Source, reading: Reading, score: str, fit_temperature: bool, for_sets: bool) -> Chunks:
+    """Read a large .npy file in chunks where the fit allows it, and anything else as a single chunk."""
+    if for_sets:
+        # Sets are fitted on the file's memory map, whose columns --classes might put in another order.
+        chunked = source.is_large_npy and reading.classes is None and reading.labels is not None
+    else:
+        # Choosing a score or a temperature takes all the rows at once.
+        tunes = score == AUTO or fit_temperature
+        chunked = source.is_large_npy and reading.class_dim is not None and not tunes
+    if chunked:
+        return Chunks(stream_predictions(source.path, reading=reading))
+    return Chunks(iter([source.read(reading)]), whole=True)
+
+
+def _fit_sets(chunks: Chunks, **options: Any) -> SetSelector:
+    data = chunks.latest
+    if isinstance(data, Confidences):
+        raise ValueError(f"--miss needs every class's output, which {data.summary.file} lacks")
+    outputs = data.originals if chunks.whole else np.load(data.summary.file, mmap_mode="r")
+    parts: Iterable[Predictions] = chunks
+    if outputs.shape[1:] != data.originals.shape[1:]:
+        # The reader left a column out, or made two classes of one, so the map is not the outputs.
+        parts = list(chunks)
+        outputs = np.concatenate([part.values for part in parts])
+    labels = np.concatenate([part.labels for part in parts])
+    return SetSelector.fit(outputs, labels, classes=bare_names(data.classes), **layout_of(data), **options)
+
+
+def _fit(
+    chunks: Chunks,
+    source: Source,
+    reading: Reading,
+    target: Target,
+    views: int | None,
+    fit_temperature: bool,
+    options: dict[str, Any],
+) -> Selector:
+    data = chunks.latest
+    if isinstance(data, Confidences):
+        return _fit_confidences(data, reading, target, fit_temperature, options)
+    options = options | {"classes": data.classes, **layout_of(data)}
+    if not chunks.whole:
+        batches = ((chunk.values, chunk.labels) for chunk in chunks)
+        return Selector.fit_batches(batches, **target._asdict(), **options)
+    over_views = options["score"] in VIEW_SCORES
+    if over_views and source.run is not None:
+        copies = Views(25 if views is None else views, flip=source.run.config.flip)
+        return _fit_run_views(data, source, copies, target, fit_temperature, options)
+    if over_views and not data.has_views:
+        raise ValueError(f"--score {options['score']} needs a run, or logits of shape (views, n, columns)")
+    outputs = data.values if over_views else data.originals
+    return Selector.fit(outputs, data.labels, fit_temperature=fit_temperature, **target._asdict(), **options)
 
 
 def _fit_run_views(

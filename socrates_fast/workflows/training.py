@@ -17,12 +17,11 @@ from socrates_fast.runs.checkpoint import checkpoint_bytes
 from socrates_fast.runs.folder import check_unused, fresh_folder, locked
 from socrates_fast.runs.run import Run
 from socrates_fast.storage import PARTIAL, atomic
-from socrates_fast.training.board import require_tensorboard
 from socrates_fast.training.config import Config
 from socrates_fast.training.data import Data, load_data
 from socrates_fast.training.data.survey import check_new, unreadable_held_out
 from socrates_fast.training.models import Classifier, build_model
-from socrates_fast.training.progress import Progress, preparing
+from socrates_fast.training.progress import Progress, preparing, require_tensorboard
 from socrates_fast.training.recipes import reconfigure
 from socrates_fast.training.state import kept_epoch
 from socrates_fast.training.trainer import Diverged, Trainer

@@ -78,6 +78,27 @@ def test_the_file_decides_the_same_without_this_package(cli, run, tmp_path, form
         assert 0 < sum(accept) < len(accept)
 
 
+@pytest.mark.parametrize("format", ["pt2", "onnx"])
+def test_a_set_selector_adds_its_sets(cli, run, format):
+    if format == "onnx":
+        pytest.importorskip("onnxscript")
+        runtime = pytest.importorskip("onnxruntime")
+    assert cli("threshold", run.folder, "--miss", 0.3, "--miss", "8=0.2", "--delta", 0.5)[0] == 0
+    status, out, _ = cli("export", run.folder, "--format", format, "--json")
+    names = json.loads(out)["outputs"]
+    assert (status, names) == (0, ["label", "confidence", "accept", "sets"])
+    images = next(run.batches("val", 1000))[0].contiguous()
+    path = run.folder / f"model.{format}"
+    if format == "onnx":
+        outputs = map(torch.tensor, runtime.InferenceSession(path).run(names, {"images": images.numpy()}))
+    else:
+        outputs = torch.export.load(path).module()(images)
+    selector = sf.SetSelector.load(run.selector_path)
+    logits = run.load_model()(images)
+    torch.testing.assert_close(tuple(outputs), (*selector(logits), selector.sets(logits)), atol=1e-5, rtol=0)
+    assert len(selector.sets(logits).sum(1).unique()) > 1
+
+
 def test_the_manuals_way_moves_a_program_with_views_to_another_device(cli, run):
     assert (
         cli("threshold", run.folder, "--coverage", 0.5, "--score", "min_gap", "--views", 2, "--per-class")[0]

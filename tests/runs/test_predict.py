@@ -55,6 +55,28 @@ def test_files_get_the_decisions_of_the_stored_predictions_in_every_format(cli, 
     assert [line.endswith("accept") for line in table.splitlines()[1:]] == decision.accept.tolist()
 
 
+def test_a_set_selector_adds_each_images_set(cli, run, images, tmp_path):
+    assert cli("threshold", run.folder, "--miss", 0.2)[0] == 0
+    selector = sf.SetSelector.load(run.selector_path)
+    logits = run.load_model()(images)
+    sets = [[str(label) for label in row.nonzero()[:, 0].tolist()] for row in selector.sets(logits)]
+    records = json.loads(cli("predict", run.folder, tmp_path / "pictures", "--json")[1])["predictions"]
+    assert_decides_like(records, selector(logits))
+    assert [record["set"] for record in records] == sets
+    rows = csv.DictReader(cli("predict", run.folder, tmp_path / "pictures", "--csv")[1].splitlines())
+    assert [row["set"] for row in rows] == ["|".join(names) for names in sets]
+
+
+def test_its_csv_is_read_back_with_labels(cli, run, images, tmp_path):
+    (tmp_path / "p.csv").write_text(cli("predict", run.folder, tmp_path / "pictures", "--csv")[1])
+    labels = next(run.batches("val", ROWS))[1]
+    lines = [f"{tmp_path / 'pictures' / f'{row:02}.png'},{labels[row]}" for row in reversed(range(ROWS))]
+    (tmp_path / "y.csv").write_text("\n".join(["image,label", *lines]))
+    got = json.loads(cli("evaluate", tmp_path / "p.csv", "--labels", tmp_path / "y.csv", "--json")[1])
+    expected = sf.evaluate(run.load_model()(images), labels, idk=True)
+    assert [got["accuracy"], got["ece"]] == pytest.approx([expected.accuracy, expected.ece], abs=1e-5)
+
+
 def test_a_view_threshold_brings_its_views(cli, run, images, tmp_path):
     assert cli("threshold", run.folder, "--coverage", 0.5, "--score", "min_gap", "--views", 4)[0] == 0
     selector = sf.Selector.load(run.selector_path)

@@ -122,6 +122,23 @@ def test_a_confidence_or_one_probability_is_enough(apply):
     assert decisions(rows) == [("churn", "accept"), ("churn", "abstain"), ("stay", "accept")]
 
 
+def test_the_selectors_names_make_a_row_of_numbers_a_header(apply):
+    sf.Selector(0.0, idk=False, kind="probs", columns=3, classes=["0.5", "1.0", "1.5"]).save("n.json")
+    Path("t.csv").write_text("1.5,1.0,0.5\n0.7,0.2,0.1\n0.3,0.3,0.4\n")
+    assert decisions(apply("n.json", "t.csv")) == [("1.5", "accept"), ("0.5", "abstain")]
+
+
+def test_what_it_wrote_is_read_back_with_labels(cli):
+    sf.Selector(0.0, idk=False, columns=4, classes=list("abcd")).save("n.json")
+    np.save("t.npy", LOGITS)
+    labels = np.where(np.arange(300) % 3, LOGITS.argmax(1), 0)
+    Path("y.txt").write_text("\n".join("abcd"[label] for label in labels))
+    assert cli("apply", "n.json", "t.npy", "--out", "d.csv")[0] == 0
+    got = json.loads(cli("evaluate", "d.csv", "--labels", "y.txt", "--json")[1])
+    expected = sf.evaluate(LOGITS, labels, idk=False)
+    assert [got["accuracy"], got["ece"]] == pytest.approx([expected.accuracy, expected.ece], abs=1e-6)
+
+
 def test_each_token_gets_a_decision(expected):
     np.savez("t.npz", logits=LOGITS.reshape(100, 3, 4), ids=[f"s{row}" for row in range(100)])
     (part,) = apply_selector("s.json", "t.npz", reading=Reading(class_dim=-1))

@@ -111,6 +111,15 @@ def test_thresholds_by_position_refuse_columns_out_of_order(audited, cli, data):
     assert got["audit"]["accepted"] == selector.fitted.accepted
 
 
+def test_few_rows_above_the_target_are_inconclusive(cli):
+    logits = 6 * torch.eye(3)[torch.arange(60) % 3]
+    sf.Selector.fit(logits, logits.argmax(1), idk=False, risk=0.05).save("few.json")
+    np.savez("few.npz", logits=logits[:5], labels=[0, 1, 2, 1, 0])
+    status, out, _ = cli("evaluate", "few.npz", "--selector", "few.json")
+    assert (status, "stands" in out) == (0, False)
+    assert "inconclusive: the observed risk is above the target of 5%" in out
+
+
 def test_a_certificate_is_not_said_to_stand_on_no_rows(data):
     logits, labels = data
     selector = sf.Selector.load("s.json")

@@ -1,0 +1,64 @@
+"""What `make demo` runs: python examples/demo.py FOLDER
+
+It trains on digits of which some are smudged, certifies when the model may answer, checks that on new images
+and writes one page. Each step is the command that it prints; the lines below it are read from its --json.
+"""
+
+import contextlib
+import io
+import json
+import shlex
+import sys
+from pathlib import Path
+
+from smudged_digits import write
+
+from socrates_fast.cli import app
+
+
+def command(*words):
+    """Print a command and run it. Its progress is shown only if it fails."""
+    words = [str(word) for word in words]
+    print(f"   $ socrates-fast {shlex.join(words)}", flush=True)
+    output = io.StringIO()
+    progress = io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(progress):
+        failed = app([*words, "--json"], standalone_mode=False)
+    if failed:
+        sys.exit(progress.getvalue())
+    return json.loads(output.getvalue())
+
+
+def main(run):
+    data = run.with_name("smudged-digits.npz")
+    write(data)
+
+    print("1. Train a small network on handwritten digits. A third of them are smudged.")
+    report = command("train", "--data", data, "--out", run)
+    backend = json.loads((run / "config.json").read_text())["backend"]
+    print(f"   The Socrates loss ran on the {backend} backend{' (the C++ kernels)' * (backend == 'cpu')}.")
+    print(f"   Made to answer all {report['n']} test images, it gets {1 - report['accuracy']:.2%} wrong.")
+
+    print("\n2. Certify, on the validation images, when it may answer.")
+    fit = command("threshold", run, "--risk", 0.05)
+    print(f"   It answers from a confidence of {fit['threshold']:.4f}, for {fit['coverage']:.2%} of them.")
+    print(f"   {fit['promise']}")
+
+    print("\n3. Or certify a shortlist of digits for every image.")
+    sets = command("threshold", run, "--miss", 0.1, "--out", run / "sets.json")
+    print(f"   It has {sets['mean_size']:.2f} digits on average, and just one for {sets['coverage']:.2%}.")
+    print(f"   {sets['promise']}")
+
+    print("\n4. Check the first promise on the test images, which chose nothing.")
+    page = run / "report.html"
+    found = command("evaluate", run, "--selector", run / "selector.json", "--html", page)
+    audit = found["audit"]
+    print("   It answers {accepted} of {n} ({coverage:.2%}), and hands over the rest.".format_map(audit))
+    print("   {errors} of its answers are wrong: {risk:.2%}, down from {error_rate:.2%}.".format_map(audit))
+    print(f"   {found['verdict']}")
+
+    print(f"\nThe curves, the errors and the abstentions are on one page: {page}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

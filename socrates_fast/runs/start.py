@@ -1,1 +1,0 @@
-from socrates_fast.workflows.starting_weights import configure_new, starting_weights  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from socrates_fast.workflows.compare.tables import Table  # noqa: F401  # MOVED
