@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from socrates_fast.backends import cpu_kernels_for
 from socrates_fast.heads.head import Chunk, Gradients, check_source, even_slices
 from socrates_fast.heads.sparse import Sparse, transposed
 from socrates_kernels.interface import Kernels
 
 # A CPU keeps a band in its cache. A GPU needs enough work for each launch.
-CPU_BAND_BYTES = 4 << 20
+CPU_BAND_BYTES = 8 << 20
 GPU_BAND_BYTES = 100 << 20
+_MATRIX_BYTES = 32  # About what a pixel takes in the sparse matrices, which matters with few classes.
 
 
 class _Axis(NamedTuple):
@@ -30,17 +33,17 @@ class _Axis(NamedTuple):
         numerator = (2 * pixel + 1) * self.small - self.large
         return numerator * (numerator > 0), 2 * self.large
 
-    def needed_by(self, pixels: slice) -> slice:
-        """The small pixels that these large ones are made from."""
-        first, denominator = self.place(pixels.start)
-        last, _ = self.place(pixels.stop - 1)
+    def needed_by(self, start: int, stop: int) -> slice:
+        """The small pixels that the large ones in this range are made from."""
+        first, denominator = self.place(start)
+        last, _ = self.place(stop - 1)
         return slice(first // denominator, min(last // denominator + 2, self.small))
 
-    def matrices(self, pixels: slice, copies: int, like: Tensor) -> tuple[Sparse, Sparse]:
+    def matrices(self, start: int, stop: int, copies: int, like: Tensor) -> tuple[Sparse, Sparse]:
         """The matrix that makes these pixels from those they need, `copies` times, and its transpose."""
-        needed = self.needed_by(pixels)
+        needed = self.needed_by(start, stop)
         count = needed.stop - needed.start
-        numerator, denominator = self.place(torch.arange(pixels.start, pixels.stop, device=like.device))
+        numerator, denominator = self.place(torch.arange(start, stop, device=like.device))
         before = numerator // denominator - needed.start
         share = (numerator % denominator).to(like.dtype) / denominator
         columns = torch.stack([before, (before + 1).clamp(max=count - 1)], 1)
@@ -82,30 +85,28 @@ class Upsampled:
             return
         if gradients is not None:
             gradients.source.zero_()
-        like = coarse.new_empty(0, dtype=self.dtype)
-        widen, narrow = _Axis(small_width, self.width, self.align_corners).matrices(
-            slice(0, self.width), 1, like
-        )
+        across = _Axis(small_width, self.width, self.align_corners)
         down = _Axis(small_height, self.height, self.align_corners)
+        wide_room = coarse.new_empty(0, dtype=self.dtype)
+        band_room = torch.empty_like(wide_room)
+        matrices = lru_cache(8)(partial(_Axis.matrices, like=wide_room))
         budget = CPU_BAND_BYTES if coarse.is_cpu else GPU_BAND_BYTES
-        most_lines = max(1, budget // (self.width * classes * self.dtype.itemsize))
+        most_lines = budget // (self.width * (classes * self.dtype.itemsize + _MATRIX_BYTES))
         for lines in even_slices(self.height, most_lines):
-            needed = down.needed_by(lines)
-            matrices: dict[int, tuple[Sparse, Sparse]] = {}
+            needed = down.needed_by(lines.start, lines.stop)
             for images in even_slices(count, most_lines // self.height):
-                copies = images.stop - images.start
-                if copies not in matrices:
-                    matrices[copies] = down.matrices(lines, copies, like)
-                heighten, shorten = matrices[copies]
-                # A sparse product works on the first dimension, so each axis comes first in its turn.
-                part = coarse[images, :, needed].permute(3, 0, 2, 1)
-                wide = widen.times(part.reshape(small_width, -1).to(self.dtype))
-                band = heighten.times(_swap_first(wide, classes))
+                part = coarse[images, :, needed].permute(0, 2, 3, 1)
+                widen, narrow = matrices(across, 0, self.width, len(part) * part.shape[1])
+                heighten, shorten = matrices(down, lines.start, lines.stop, len(part))
+                # With the classes last, the first product mixes pixels, and the second whole lines.
+                wide = _times(widen, part.contiguous().view(-1, classes).to(self.dtype), wide_room)
+                band = _times(heighten, wide.view(-1, self.width * classes), band_room)
                 first = (images.start * self.height + lines.start) * self.width
                 yield Chunk(slice(first, first + len(band) * self.width), band.view(-1, classes))
                 if gradients is not None:
-                    small = narrow.times(_swap_first(shorten.times(band), classes))
-                    gradients.source[images, :, needed] += small.view(part.shape).permute(1, 3, 2, 0)
+                    wide = _times(shorten, band, wide_room)
+                    small = _times(narrow, wide.view(-1, classes), band_room)
+                    gradients.source[images, :, needed].add_(small.view(part.shape).permute(0, 3, 1, 2))
 
 
 def checked_upsampled(logits: Tensor, labels: Tensor, align_corners: bool) -> Upsampled:
@@ -129,6 +130,9 @@ def checked_upsampled(logits: Tensor, labels: Tensor, align_corners: bool) -> Up
     )
 
 
-def _swap_first(table: Tensor, classes: int) -> Tensor:
-    """From (a, b · classes) to (b, a · classes)."""
-    return table.view(len(table), -1, classes).transpose(0, 1).flatten(1)
+def _times(matrix: Sparse, dense: Tensor, room: Tensor) -> Tensor:
+    """On a CPU, torch's product is slow for so few entries a row, and its fresh memory costs page faults."""
+    if (native := cpu_kernels_for(dense)) is None:
+        return matrix.times(dense)
+    native.sparse_product(*matrix, dense, room.resize_(0).resize_(len(matrix.starts) - 1, dense.shape[1]))
+    return room

@@ -14,8 +14,8 @@ each_backend = pytest.mark.parametrize("backend", ["reference", "cpu", "triton"]
 @pytest.fixture(autouse=True)
 def _small_bands(monkeypatch):
     """Forty pixels of five classes."""
-    monkeypatch.setattr(upsampled, "CPU_BAND_BYTES", 40 * 5 * 4)
-    monkeypatch.setattr(upsampled, "GPU_BAND_BYTES", 40 * 5 * 4)
+    monkeypatch.setattr(upsampled, "CPU_BAND_BYTES", 40 * (5 * 4 + 32))
+    monkeypatch.setattr(upsampled, "GPU_BAND_BYTES", 40 * (5 * 4 + 32))
 
 
 def batch(small=(2, 3), large=(7, 8), device="cpu"):

@@ -130,6 +130,12 @@ class CpuKernels:
         self.native.score_rows(logits, labels, spec, tally, places, get_num_threads())
         return fields
 
+    def sparse_product(
+        self, starts: Tensor, columns: Tensor, values: Tensor, dense: Tensor, out: Tensor
+    ) -> None:
+        """Multiply a matrix of compressed rows, with int64 places, by a contiguous float32 one."""
+        self.native.sparse_product(starts, columns, values, dense, out, get_num_threads())
+
     def curve_points(self, key: Tensor, correct: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each distinct float32 key, highest first, with the counts of rows and errors down to it."""
         # NumPy asks for huge pages, and torch does not.

@@ -11,6 +11,7 @@
 #include "loss.h"
 #include "mixed.h"
 #include "softmax.h"
+#include "sparse.h"
 
 namespace {
 
@@ -179,6 +180,16 @@ PyObject* score_rows(Arguments& a) {
   Py_RETURN_NONE;
 }
 
+PyObject* sparse_product(Arguments& a) {
+  const SparseRows sparse{a.take<const int64_t*>("starts"), a.take<const int64_t*>("columns"),
+                          a.take<const float*>("values")};
+  const auto dense = a.take<const float*>("dense");
+  const auto out = a.take<View>("out");
+  const int threads = int(a.take<int64_t>("threads"));
+  run(a, [&] { ::sparse_product(sparse, dense, Matrix<float>(out), threads); });
+  Py_RETURN_NONE;
+}
+
 PyObject* pack(Arguments& a) {
   const auto key = a.take<Counted<const float>>("key");
   const auto correct = a.take<const bool*>("correct");
@@ -258,6 +269,7 @@ PyMODINIT_FUNC INIT(MODULE)() {
       METHOD(softmax_forward),
       METHOD(softmax_backward),
       METHOD(score_rows),
+      METHOD(sparse_product),
       METHOD(pack),
       METHOD(unpack),
       {"describe", describe, METH_NOARGS, "The rules, the fields of each tuple, and the constants."},
