@@ -233,8 +233,6 @@ HELP = {
     name: " ".join(text.split())
     for name, text in re.findall(r"^ {4}(\w+): (.+(?:\n {8}.+)*)", inspect.getdoc(Config) or "", re.M)
 }
-for _field in fields(Config):  # MOVED
-    _field.metadata = {**_field.metadata, "help": HELP.get(_field.name)}  # type: ignore[assignment]
 
 
 def flag(name: str) -> str:

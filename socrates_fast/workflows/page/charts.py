@@ -1,0 +1,115 @@
+"""The data of the page's charts. The template draws them as SVG, so that their text stays text."""
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from socrates_fast.metrics import Calibration, Report, RiskCoverage
+
+if TYPE_CHECKING:
+    from socrates_fast.workflows.evaluation import Evaluation
+
+_CURVE_POINTS = 500
+_MOST_DOTS = 50
+
+
+class Gauge(NamedTuple):
+    """The certified rate as measured, with its 95% `interval`, on an axis with these `ticks`."""
+
+    measured: float
+    interval: tuple[float, float]
+    target: float
+    ticks: list[float]
+
+
+class Curve(NamedTuple):
+    """A risk-coverage curve: an SVG `path` in (coverage, risk), and the `ticks` of the risk.
+
+    `score` ranks the rows. `has_threshold` says whether the selector's result is a point of the curve.
+    """
+
+    path: str
+    ticks: list[float]
+    score: str
+    has_threshold: bool
+    whole: RiskCoverage
+
+
+class Dot(NamedTuple):
+    """A calibration bin, with a `radius` in pixels that grows with its `rows`."""
+
+    confidence: float
+    accuracy: float
+    rows: int
+    radius: float
+
+
+def gauge_of(evaluation: "Evaluation") -> Gauge | None:
+    """Return the audited rate beside its target. Targets by class have a table instead."""
+    audit = evaluation.audit
+    if audit is None or evaluation.selector is None or evaluation.selector.per_class:
+        return None
+    measured, interval, target = (
+        (audit.risk, audit.interval, audit.target_risk)
+        if audit.target_miss is None
+        else (audit.miss, audit.miss_interval, audit.target_miss)
+    )
+    if measured is None or interval is None or target is None:
+        return None
+    return Gauge(measured, interval, target, _ticks(1.1 * max(interval[1], target)))
+
+
+def curve_of(evaluation: "Evaluation") -> Curve | None:
+    """Return the curve of the selector's own keys where they are known, and otherwise the report's."""
+    selector = evaluation.selector
+    decided = evaluation.decided
+    report = evaluation.report
+    audit = evaluation.audit
+    score = "confidence" if selector is None else selector.score
+    if decided is not None and decided.key is not None and decided.truth is not None:
+        curve = RiskCoverage.from_keys(decided.key, decided.label == decided.truth)
+    elif isinstance(report, Report):
+        score = score if score in report.curves else "confidence"
+        curve = report.curves[score]
+    else:
+        return None
+    shown = np.searchsorted(curve.coverage, np.linspace(0, 1, _CURVE_POINTS))
+    has_threshold = False
+    marked = []
+    if audit is not None:
+        point = min(int(np.searchsorted(curve.accepted, audit.accepted)), curve.points - 1)
+        has_threshold = (curve.accepted[point], curve.errors[point]) == (audit.accepted, audit.errors)
+        shown = np.append(shown, point)
+        marked = [audit.risk or 0, audit.target_risk or 0]
+    shown = np.unique(shown)
+    coverage = curve.coverage[shown]
+    risk = curve.risk[shown]
+    # A point's risk holds back to the point before it, which makes the area under the line the AURC.
+    steps = "".join(f"V{y:.4g}H{x:.4g}" for x, y in zip(coverage, risk, strict=True))
+    # One early error among a handful of rows would otherwise set the scale.
+    highest = max([risk[coverage >= 0.05].max(), *marked])
+    return Curve(f"M0 {risk[0]:.4g}{steps}", _ticks(1.1 * highest or 0.01), score, has_threshold, curve)
+
+
+def reliability_of(calibration: Calibration) -> list[Dot]:
+    """Return a dot for each bin that has rows. Of very many bins, neighbours are merged."""
+    bins = len(calibration.count)
+    starts = np.arange(0, bins, math.ceil(bins / _MOST_DOTS))
+    rows, right, confidence = (
+        np.add.reduceat(each, starts)
+        for each in (calibration.count, calibration.right, calibration.total_confidence)
+    )
+    return [
+        Dot(total / count, correct / count, int(count), 2.5 + 9 * math.sqrt(count / rows.max()))
+        for count, correct, total in zip(rows, right, confidence, strict=True)
+        if count
+    ]
+
+
+def _ticks(highest: float) -> list[float]:
+    """At most six round values from 0 to at least `highest`, or to 1."""
+    highest = min(highest, 1)
+    unit = 10.0 ** math.floor(math.log10(highest / 5))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if 5 * unit * factor >= highest)
+    return [step * number for number in range(math.ceil(highest / step - 1e-9) + 1)]
