@@ -38,6 +38,20 @@ FIELDS: dict[str, torch.dtype] = {
 }
 
 
+# The planes of a tensor of scans, which is (8, rows) in float32, or in float64 for float64 logits. With
+# e = exp((z - second) / temperature), and over the real classes that were scanned:
+SCAN_FIELDS = (
+    "top",  # The largest logit,
+    "second",  # and the second largest.
+    "rest",  # The sum of e without the top. It is NaN if a logit is.
+    "squares",  # The sum of e² without the top.
+    "mean_gap",  # The mean of top - z. It is 0 if it was not asked for, or if every class is masked.
+    "label_logit",  # -inf if the label is not among these classes.
+    "idk_logit",  # -inf if idk is not among the columns.
+    "rival",  # The bits of an integer: the first largest class but the label, or -1 if all are masked.
+)
+
+
 def check_temperature(temperature: float) -> None:
     """Refuse a temperature at which scaled float32 logits would overflow or vanish."""
     if not 1e-12 <= temperature <= 1e12:
@@ -134,6 +148,29 @@ class Drawn(NamedTuple):
     columns: Tensor  # int32 (rows, draws + EXACT_ENTRIES)
     values: Tensor  # float32, of that shape
     floor: Tensor  # float32 (rows,): what smoothing adds to every real column, besides the entries.
+
+
+class Shard(NamedTuple):
+    """The columns that one process holds. Shard i starts at column i * width, as `torch.chunk` cuts."""
+
+    first: int
+    width: int  # The last shards may be narrower, or empty.
+    columns: int  # Of the whole row, idk included.
+    idk: bool  # Whether the whole row has idk.
+
+    @property
+    def classes(self) -> int:
+        """The number of real classes in the whole row."""
+        return self.columns - self.idk
+
+    @property
+    def size(self) -> int:
+        """The number of columns in this shard."""
+        return min(max(self.columns - self.first, 0), self.width)
+
+    @property
+    def has_idk(self) -> bool:
+        return self.idk and self.first < self.columns <= self.first + self.width
 
 
 class ScoreSpec(NamedTuple):
@@ -264,3 +301,35 @@ class Kernels(Protocol):
         self, logits: Tensor, labels: Tensor | None, spec: ScoreSpec, tally: Tally, keep: Collection[str]
     ) -> dict[str, Tensor]:
         """Fill the tally, and return the `FIELDS` to `keep`, with one entry for each row."""
+
+    # Where a row's columns are spread over processes, `loss_rows` and `score_rows` become three steps: each
+    # process scans its shard, all merge the gathered scans, and all apply the rule. Labels and rivals are
+    # columns of the whole row. There are no mixed labels and no `pnorm_key`.
+
+    def scan_shard(
+        self, logits: Tensor, labels: Tensor | None, shard: Shard, temperature: float, mean_gap: bool
+    ) -> Tensor:
+        """Return the `SCAN_FIELDS` of a shard with at least one column. A label may have any value."""
+
+    def merge_scans(self, parts: Tensor, shard: Shard, temperature: float) -> Tensor:
+        """Return the scans of the whole rows, given those of all shards as (shards, 8, rows)."""
+
+    def loss_rule(
+        self, scans: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None, shard: Shard
+    ) -> tuple[Tensor | None, Tensor, Pending]:
+        """Finish `loss_rows` from merged scans.
+
+        What it saves is for the gradient of this shard's logits alone. Pass it on with a spec whose `idk` is
+        `shard.has_idk`.
+        """
+
+    def score_rule(
+        self,
+        scans: Tensor,
+        labels: Tensor | None,
+        spec: ScoreSpec,
+        tally: Tally,
+        keep: Collection[str],
+        shard: Shard,
+    ) -> dict[str, Tensor]:
+        """Finish `score_rows` from merged scans."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from socrates_fast import reference
-from socrates_fast.backends import oracle_scores
+from socrates_fast.backends import oracle_scores, oracle_shards
 from socrates_fast.loss_table import LOSSES
 from socrates_fast.reference import batch as steps
 from socrates_fast.reference.draws import draw_entries
@@ -23,6 +23,7 @@ from socrates_kernels.interface import (
     LossSpec,
     Mixed,
     Pending,
+    Shard,
     Tally,
 )
 
@@ -33,6 +34,9 @@ _VALUES = 5
 
 class OracleKernels:
     score_rows = staticmethod(oracle_scores.score_rows)
+    scan_shard = staticmethod(oracle_shards.scan_shard)
+    merge_scans = staticmethod(oracle_shards.merge_scans)
+    score_rule = staticmethod(oracle_shards.score_rule)
 
     def read_mixed(self, labels: Tensor, classes: int) -> Mixed:
         w = steps.widened(as_matrix(labels))
@@ -54,23 +58,10 @@ class OracleKernels:
     ) -> tuple[Tensor | None, Tensor, Pending]:
         z = steps.widened(as_matrix(logits.detach()))
         classes = z.shape[1] - spec.idk
-        interface.refuse_on_cpu(batch, spec, classes)
-        out_of_range = torch.logical_or(*interface.out_of_range(batch, spec, classes))
-        skipped = out_of_range | (batch.labels == spec.ignore_index)
-        labels = steps.hard_labels(batch.labels, skipped, spec.smoothing, z.dtype)
-        if batch.other is not None and batch.shares is not None:
-            other = torch.where(batch.other < 0, labels.y, batch.other)
-            labels = labels._replace(shares=batch.shares.to(z.dtype), other=other)
-        weights = steps.row_weights(labels, None if batch.weight is None else batch.weight[:classes], z.dtype)
-        weights = weights.masked_fill(out_of_range, torch.nan)
-        before = z.new_ones(len(z))
-        if batch.targets is not None:
-            slots = _target_slots(batch).repeat_interleave(batch.span)
-            before = batch.targets[slots.masked_fill(skipped, 0)].to(z.dtype)
-
+        labels, before, weights = _read_batch(batch, spec, classes, z.dtype)
         loss, moved = _row_losses(z, labels, before, weights, spec)
         if tally is not None:
-            counted = ~skipped & oracle_scores.has_softmax(z, spec.idk)
+            counted = ~labels.ignored & oracle_scores.has_softmax(z, spec.idk)
             oracle_scores.add_rows(z, labels.y, interface.ScoreSpec(spec.idk), tally, counted)
         saved = z.new_zeros(self.saved_size(len(z), spec), dtype=torch.int32)
         factor, values, numbers = _split_saved(saved, len(z), z.dtype)
@@ -78,11 +69,26 @@ class OracleKernels:
         values[:, 0] = before
         values[:, 1] = weights
         values[:, 2:] = 0 if labels.shares is None else labels.shares
-        numbers[:, 0] = labels.y.masked_fill(skipped, -1)
+        numbers[:, 0] = labels.y.masked_fill(labels.ignored, -1)
         numbers[:, 1] = labels.y if labels.other is None else labels.other
         # Each row is a part, so that huge losses do not overflow before the mean divides them.
         pending = Pending(moved[:0] if batch.targets is None else moved, torch.stack([loss, weights], 1))
         return loss if spec.reduction == NONE else None, saved, pending
+
+    def loss_rule(
+        self, scans: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None, shard: Shard
+    ) -> tuple[Tensor | None, Tensor, Pending]:
+        scan = oracle_shards.Scan.unpack(scans)
+        labels, before, weights = _read_batch(batch, spec, shard.classes, torch.float64)
+        loss, moved, saved = oracle_shards.apply_rule(scan, labels, before, weights, spec, shard)
+        if tally is not None:
+            counted = ~labels.ignored & scan.has_softmax()
+            oracle_shards.add_scans(
+                scan, labels.y, interface.ScoreSpec(spec.idk), tally, counted, scans.dtype
+            )
+        sums = torch.stack([loss, weights], 1).to(scans.dtype)
+        pending = Pending(moved[: 0 if batch.targets is None else None].to(scans.dtype), sums)
+        return loss.to(scans.dtype) if spec.reduction == NONE else None, saved, pending
 
     def commit(self, pending: Pending, batch: Batch, spec: LossSpec) -> tuple[Tensor, Tensor]:
         losses, weights = pending.sums.unbind(1)
@@ -108,19 +114,11 @@ class OracleKernels:
         self, logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec, out: Tensor, cap: float = 0.0
     ) -> None:
         rows = interface.count_rows(logits)
-        factor, values, numbers = _split_saved(saved, rows, torch.promote_types(logits.dtype, torch.float32))
-
-        def losses(z: Tensor) -> Tensor:
-            before, weights, shares = values.clone().split([1, 1, 3], 1)
-            y, other = numbers.long().unbind(1)
-            soft = spec.mixed or spec.smoothing
-            labels = steps.Labels(
-                y.clamp(min=0), y < 0, shares if soft else None, other if spec.mixed else None
-            )
-            return _row_losses(as_matrix(z), labels, before[:, 0], weights[:, 0], spec)[0]
-
         z = steps.widened(logits)
-        gradient = _gradient(losses, z, (factor * upstream).expand(rows))
+        if saved.is_floating_point():  # Only `loss_rule` saves floats.
+            gradient = oracle_shards.gradient_of_shard(z, saved, upstream.expand(rows), spec.idk)
+        else:
+            gradient = _gradient_of_rows(z, saved, upstream.expand(rows), spec)
         if cap:  # An ignored row may hold NaN.
             gradient = gradient * (1 - (z / cap).square()).clamp(min=0).nan_to_num()
         out.copy_(gradient)
@@ -133,13 +131,18 @@ class OracleKernels:
     ) -> None:
         z = steps.widened(logits)
         classes = z.shape[1] - spec.idk
-        _, values, numbers = _split_saved(saved, len(z), z.dtype)
+        if saved.is_floating_point():
+            floor, labels = oracle_shards.floor_and_labels(saved, classes)
+        else:
+            _, values, numbers = _split_saved(saved, len(z), z.dtype)
+            floor = values[:, 1] * spec.smoothing / classes
+            labels = numbers[:, 0]
         gradient = torch.empty_like(z)
         self.loss_backward(z, saved, z.new_ones(()), spec, gradient)
-        out.floor.copy_(-values[:, 1] * spec.smoothing / classes)
+        out.floor.copy_(-floor)
         gradient[:, :classes] -= out.floor[:, None]
         draws = out.values.shape[1] - interface.EXACT_ENTRIES
-        columns, entries = draw_entries(gradient, z, numbers[:, 0], spec.idk, uniform, draws)
+        columns, entries = draw_entries(gradient, z, labels, spec.idk, uniform, draws)
         out.columns.copy_(columns)
         out.values.copy_(entries)
 
@@ -148,6 +151,39 @@ class OracleKernels:
 
     def softmax_backward(self, logits: Tensor, upstream: Tensor, temperature: float) -> Tensor:
         return _gradient(partial(reference.softmax, temperature=temperature), logits, upstream).contiguous()
+
+
+def _read_batch(
+    batch: Batch, spec: LossSpec, classes: int, dtype: torch.dtype
+) -> tuple[steps.Labels, Tensor, Tensor]:
+    """Return each row's label, target and weight. A row out of range is ignored, with a weight of NaN."""
+    interface.refuse_on_cpu(batch, spec, classes)
+    out_of_range = torch.logical_or(*interface.out_of_range(batch, spec, classes))
+    skipped = out_of_range | (batch.labels == spec.ignore_index)
+    labels = steps.hard_labels(batch.labels, skipped, spec.smoothing, dtype)
+    if batch.other is not None and batch.shares is not None:
+        other = torch.where(batch.other < 0, labels.y, batch.other)
+        labels = labels._replace(shares=batch.shares.to(dtype), other=other)
+    weights = steps.row_weights(labels, None if batch.weight is None else batch.weight[:classes], dtype)
+    weights = weights.masked_fill(out_of_range, torch.nan)
+    before = torch.ones_like(weights)
+    if batch.targets is not None:
+        slots = _target_slots(batch).repeat_interleave(batch.span)
+        before = batch.targets[slots.masked_fill(skipped, 0)].to(dtype)
+    return labels, before, weights
+
+
+def _gradient_of_rows(logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec) -> Tensor:
+    factor, values, numbers = _split_saved(saved, len(upstream), logits.dtype)
+
+    def losses(z: Tensor) -> Tensor:
+        before, weights, shares = values.clone().split([1, 1, 3], 1)
+        y, other = numbers.long().unbind(1)
+        soft = spec.mixed or spec.smoothing
+        labels = steps.Labels(y.clamp(min=0), y < 0, shares if soft else None, other if spec.mixed else None)
+        return _row_losses(as_matrix(z), labels, before[:, 0], weights[:, 0], spec)[0]
+
+    return _gradient(losses, logits, factor * upstream)
 
 
 def _row_losses(

@@ -1,11 +1,13 @@
 """The oracle's scan for the metrics: its row scores, put into a tally with plain torch ops."""
 
 from collections.abc import Collection, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from socrates_fast import reference
+from socrates_fast.reference.scores import RowScores
 from socrates_fast.rows import as_matrix
 from socrates_fast.score_table import score_names
 from socrates_kernels.interface import KEY_RANGE, LAST_ROW, ScoreSpec, Tally, count_rows
@@ -31,20 +33,24 @@ def score_rows(
     logits: Tensor, labels: Tensor | None, spec: ScoreSpec, tally: Tally, keep: Collection[str]
 ) -> dict[str, Tensor]:
     """`Kernels.score_rows`. Fields are float64 if the logits are."""
-    rows = count_rows(logits)
-    counted = torch.ones(rows, dtype=torch.bool, device=logits.device)
+    classes = logits.shape[1] - spec.idk
+    counted = mark_faults(has_softmax(logits, spec.idk).flatten(), labels, classes, spec, tally)
     if labels is None:
-        labels = torch.zeros(rows, dtype=torch.int64, device=logits.device)
-    elif spec.ignore_index is not None:
+        labels = torch.zeros(count_rows(logits), dtype=torch.int64, device=logits.device)
+    return add_rows(logits, labels, spec, tally, counted, keep)
+
+
+def mark_faults(valid: Tensor, labels: Tensor | None, classes: int, spec: ScoreSpec, tally: Tally) -> Tensor:
+    """Mark the first row that is not `valid`, and the first bad label. Returns which rows to add, if any."""
+    counted = torch.ones_like(valid)
+    bad_label = torch.zeros_like(valid) if labels is None else (labels < 0) | (labels >= classes)
+    if labels is not None and spec.ignore_index is not None:
         counted = labels != spec.ignore_index
-    bad_label = (labels < 0) | (labels >= logits.shape[1] - spec.idk)
-    faulty = (torch.stack([~has_softmax(logits, spec.idk).flatten(), bad_label]) & counted).to(
-        tally.words.device
-    )
-    if rows:
-        marks = LAST_ROW - spec.first_row - torch.arange(rows, device=faulty.device)
+    faulty = (torch.stack([~valid, bad_label]) & counted).to(tally.words.device)
+    if len(valid):
+        marks = LAST_ROW - spec.first_row - torch.arange(len(valid), device=faulty.device)
         tally.faults.copy_(torch.maximum(tally.faults, (faulty * marks).amax(1)))
-    return add_rows(logits, labels, spec, tally, counted.to(faulty.device) & ~faulty.any(), keep)
+    return counted.to(faulty.device) & ~faulty.any()
 
 
 def add_rows(
@@ -61,31 +67,37 @@ def add_rows(
     kept = []
     for outputs, part in _in_chunks(logits):
         z = outputs.to(device).double()
-        y = labels[part].to(device)
-        counts = counted[part].to(device)
-        rows = reference.row_scores(z, y, idk=spec.idk, temperature=spec.temperature)
-        fields = rows._asdict()
-        fields |= {name: getattr(reference, name)(z, idk=spec.idk) for name in keep if name not in fields}
-        fields = {name: x.to(dtype) if x.is_floating_point() else x for name, x in fields.items()}
-        if dtype == torch.float64:
-            fields |= {
-                name: (x + _KEY_GRID) - _KEY_GRID for name, x in fields.items() if name.endswith("_key")
-            }
+        score = partial(reference.row_scores, z, labels[part].to(device), temperature=spec.temperature)
+        with_idk = score(idk=False) if tally.full and spec.idk else None
+        fields = add_scores(score(idk=spec.idk), with_idk, spec.idk, tally, counted[part].to(device), dtype)
+        for name in set(keep) - fields.keys():
+            fields[name] = _rounded_key(getattr(reference, name)(z, idk=spec.idk), dtype)
         kept.append([fields[name] for name in keep])
-
-        if tally.bins:
-            _add_confidence(tally, 0, rows.confidence, rows.correct, counts, dtype)
-        if tally.full:
-            values = torch.stack([rows.nll, rows.brier, rows.p_idk])
-            tally.totals[:3].add_(values.masked_fill(~counts, 0).sum(1))
-        if tally.full and spec.idk:
-            rival = reference.row_scores(z, y, idk=False, temperature=spec.temperature)
-            _add_confidence(tally, 1, rival.confidence, rival.correct, counts, dtype)
-        if tally.resolution:
-            for score, name in enumerate(score_names(spec.idk)):
-                _add_key(tally, score, fields[f"{name}_key"], rows.correct, counts)
     columns = zip(*kept, strict=True)
     return {name: torch.cat(parts).to(logits.device) for name, parts in zip(keep, columns, strict=True)}
+
+
+def add_scores(
+    rows: RowScores, with_idk: RowScores | None, idk: bool, tally: Tally, counted: Tensor, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """Add float64 scores to the tally, and return them in `dtype`. In `with_idk`, idk can be predicted."""
+    fields = {name: x.to(dtype) if x.is_floating_point() else x for name, x in rows._asdict().items()}
+    fields |= {name: _rounded_key(x, dtype) for name, x in fields.items() if name.endswith("_key")}
+    if tally.bins:
+        _add_confidence(tally, 0, rows.confidence, rows.correct, counted, dtype)
+    if tally.full:
+        values = torch.stack([rows.nll, rows.brier, rows.p_idk])
+        tally.totals[:3].add_(values.masked_fill(~counted, 0).sum(1))
+    if with_idk is not None:
+        _add_confidence(tally, 1, with_idk.confidence, with_idk.correct, counted, dtype)
+    if tally.resolution:
+        for score, name in enumerate(score_names(idk)):
+            _add_key(tally, score, fields[f"{name}_key"], rows.correct, counted)
+    return fields
+
+
+def _rounded_key(key: Tensor, dtype: torch.dtype) -> Tensor:
+    return (key + _KEY_GRID) - _KEY_GRID if dtype == torch.float64 else key.to(dtype)
 
 
 def _in_chunks(logits: Tensor) -> Iterator[tuple[Tensor, slice]]:

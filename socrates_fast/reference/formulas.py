@@ -14,6 +14,7 @@ class Options(NamedTuple):
     gamma: float = 0.0
     momentum: float = 1.0
     reward: float = 1.0
+    first_rival: int = 0  # Earlier columns each stand for several classes, so they cannot be k.
 
 
 class Target(NamedTuple):
@@ -67,7 +68,8 @@ def mean_log_p(z: Tensor, classes: int) -> Tensor:
 
 def socrates(z: Tensor, y: Tensor, target: Target, options: Options, *, constant_alpha: bool) -> Tensor:
     """−(1 − p_y)^γ · [t ln p_y + α(1 − t) ln p_u], with α = p_k − p_u."""
-    k = z.clamp(min=torch.finfo(z.dtype).min).scatter(1, y[:, None], -torch.inf).argmax(1)
+    others = z.clamp(min=torch.finfo(z.dtype).min).scatter(1, y[:, None], -torch.inf)
+    k = options.first_rival + others[:, options.first_rival :].argmax(1)
     p_y = probability(z, y)
     p_u = _of_idk(z)
     alpha = probability(z, k).log.exp() - p_u.log.exp()

@@ -28,6 +28,7 @@ def test_the_same_rules_fields_and_constants(instruction_set):
         },
         **dict(zip(("KEY_LOW", "KEY_HIGH"), interface.KEY_RANGE, strict=True)),
         "BLOCK": cpu.BLOCK,
+        "SCAN_WORDS": len(interface.SCAN_FIELDS),
     }
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, get_num_threads
 from socrates_kernels.interface import (
     FIELDS,
     NONE,
+    SCAN_FIELDS,
     Batch,
     Drawn,
     LossSpec,
@@ -19,6 +20,7 @@ from socrates_kernels.interface import (
     OutOfRange,
     Pending,
     ScoreSpec,
+    Shard,
     Tally,
     count_rows,
     fresh_like,
@@ -56,11 +58,7 @@ class CpuKernels:
     def loss_rows(
         self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None
     ) -> tuple[Tensor | None, Tensor, Pending]:
-        rows = batch.labels.numel()
-        losses = _FLOAT.new_empty(rows) if spec.reduction == NONE else None
-        saved = _WORD.new_empty(self.saved_size(rows, spec))
-        moved = _FLOAT.new_empty(0 if batch.targets is None else rows)
-        pending = Pending(moved, _FLOAT.new_empty(1, 2, dtype=torch.float64))
+        losses, saved, pending = self._allocate_results(batch, spec)
         if not self.native.loss_rows(
             logits, batch, spec, tally, losses, saved, None, pending, get_num_threads()
         ):
@@ -135,6 +133,46 @@ class CpuKernels:
     ) -> None:
         """Multiply a matrix of compressed rows, with int64 places, by a contiguous float32 one."""
         self.native.sparse_product(starts, columns, values, dense, out, get_num_threads())
+
+    def scan_shard(
+        self, logits: Tensor, labels: Tensor | None, shard: Shard, temperature: float, mean_gap: bool
+    ) -> Tensor:
+        scans = _FLOAT.new_empty(len(SCAN_FIELDS), count_rows(logits))
+        self.native.scan_shard(logits, labels, shard, temperature, mean_gap, scans, get_num_threads())
+        return scans
+
+    def merge_scans(self, parts: Tensor, shard: Shard, temperature: float) -> Tensor:
+        scans = torch.empty_like(parts[0])
+        self.native.merge_scans(parts, shard, temperature, scans)
+        return scans
+
+    def loss_rule(
+        self, scans: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None, shard: Shard
+    ) -> tuple[Tensor | None, Tensor, Pending]:
+        results = self._allocate_results(batch, spec)
+        if not self.native.loss_rule(scans, batch, spec, tally, shard, *results):
+            raise OutOfRange
+        return results
+
+    def score_rule(
+        self,
+        scans: Tensor,
+        labels: Tensor | None,
+        spec: ScoreSpec,
+        tally: Tally,
+        keep: Collection[str],
+        shard: Shard,
+    ) -> dict[str, Tensor]:
+        fields = {name: scans.new_empty(scans.shape[1], dtype=FIELDS[name]) for name in keep}
+        self.native.score_rule(scans, labels, spec, tally, shard, tuple(map(fields.get, FIELDS)))
+        return fields
+
+    def _allocate_results(self, batch: Batch, spec: LossSpec) -> tuple[Tensor | None, Tensor, Pending]:
+        rows = batch.labels.numel()
+        losses = _FLOAT.new_empty(rows) if spec.reduction == NONE else None
+        saved = _WORD.new_empty(self.saved_size(rows, spec))
+        moved = _FLOAT.new_empty(0 if batch.targets is None else rows)
+        return losses, saved, Pending(moved, _FLOAT.new_empty(1, 2, dtype=torch.float64))
 
     def curve_points(self, key: Tensor, correct: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each distinct float32 key, highest first, with the counts of rows and errors down to it."""

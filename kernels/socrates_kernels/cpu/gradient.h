@@ -165,7 +165,8 @@ void loss_backward(const Matrix<const T>& logits, const float* saved, Upstream u
   const int64_t columns = logits.columns;
   const float reduction = saved[count_planes(spec) * rows];
   // The sweep sums nothing, so transposing rows pays only where they are a few vectors long.
-  const bool transposed = logits.planar || (columns <= 4 * LANES && out.packed());
+  // Strips need two columns, which a shard may lack.
+  const bool transposed = logits.planar || (columns > 1 && columns <= 4 * LANES && out.packed());
   if (out.data != logits.data) prefer_huge_pages(out.data, rows * columns * sizeof(T));
 
   for_each_slice(rows, count_slices(rows, columns, threads), threads, [&](int, int64_t begin, int64_t end) {

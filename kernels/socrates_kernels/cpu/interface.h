@@ -1,6 +1,7 @@
 // C++ copies of the constants and named tuples of socrates_kernels/interface.py.
 // `fields` visits the members of a struct in the order of its Python tuple.
 #pragma once
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 
@@ -13,6 +14,7 @@ constexpr double FLAT = 0x1p-20;
 constexpr double SUM_TOLERANCE = 0.01;
 constexpr int EXACT_ENTRIES = 3;
 constexpr int64_t LAST_ROW = int64_t(1) << 62;
+constexpr int SCAN_WORDS = 8;  // the length of SCAN_FIELDS
 
 #define FIELD(name) visit(#name, name)
 
@@ -110,6 +112,21 @@ struct Drawn {
     FIELD(columns);
     FIELD(values);
     FIELD(floor);
+  }
+};
+
+struct Shard {
+  int64_t first, width, columns, idk;
+
+  int64_t classes() const { return columns - idk; }
+  // The number of real classes in the shard that starts at `column`.
+  int64_t classes_from(int64_t column) const { return std::clamp<int64_t>(classes() - column, 0, width); }
+  template <class Visit>
+  void fields(Visit& visit) {
+    FIELD(first);
+    FIELD(width);
+    FIELD(columns);
+    FIELD(idk);
   }
 };
 

@@ -10,6 +10,7 @@
 #include "draw.h"
 #include "loss.h"
 #include "mixed.h"
+#include "shards.h"
 #include "softmax.h"
 #include "sparse.h"
 
@@ -61,6 +62,18 @@ struct LossCall {
   }
 };
 
+// Store the sums for `commit`, and return whether every label and index was in range.
+PyObject* report(const LossSums& total, const Pending& pending) {
+  pending.sums.data[0] = total.loss;
+  pending.sums.data[1] = total.weight;
+  return PyBool_FromLong(!total.out_of_range);
+}
+
+Scans take_scans(Arguments& a, const char* name) {
+  const auto words = a.take<Counted<float>>(name);
+  return {words.data, words.size / SCAN_WORDS};
+}
+
 namespace entries {
 
 PyObject* loss_forward(Arguments& a) {
@@ -76,9 +89,7 @@ PyObject* loss_rows(Arguments& a) {
   const LossSums total = run_on(a, c.logits, [&](auto logits, int threads) {
     return ::loss_rows(logits, c.batch, c.spec, c.tally, c.results, pending.moved.data, threads);
   });
-  pending.sums.data[0] = total.loss;
-  pending.sums.data[1] = total.weight;
-  return PyBool_FromLong(!total.out_of_range);
+  return report(total, pending);
 }
 
 PyObject* commit(Arguments& a) {
@@ -190,6 +201,52 @@ PyObject* sparse_product(Arguments& a) {
   Py_RETURN_NONE;
 }
 
+PyObject* scan_shard(Arguments& a) {
+  const auto view = a.take<View>("logits");
+  const auto labels = a.take<const int64_t*>("labels");
+  const auto shard = a.take<Shard>("shard");
+  const auto temperature = a.take<double>("temperature");
+  const bool mean_gap = a.take<int64_t>("mean_gap");
+  const Scans out = take_scans(a, "out");
+  run_on(a, view,
+         [&](auto logits, int threads) { ::scan_shard(logits, labels, shard, temperature, mean_gap, out, threads); });
+  Py_RETURN_NONE;
+}
+
+PyObject* merge_scans(Arguments& a) {
+  const Scans parts = take_scans(a, "parts");
+  const auto shard = a.take<Shard>("shard");
+  const auto temperature = a.take<double>("temperature");
+  const Scans out = take_scans(a, "out");
+  run(a, [&] { ::merge_scans(parts.words, parts.rows / out.rows, shard, temperature, out); });
+  Py_RETURN_NONE;
+}
+
+PyObject* loss_rule(Arguments& a) {
+  const Scans scans = take_scans(a, "scans");
+  const auto batch = a.take<Batch>("batch");
+  const auto spec = a.take<LossSpec>("spec");
+  if (spec.mixed) fail(PyExc_ValueError, "a shard takes no %s", "mixed labels");
+  const auto tally = a.take_or_none<Tally>("tally");
+  const auto shard = a.take<Shard>("shard");
+  const Results results{a.take<float*>("loss"), a.take<float*>("saved"), nullptr};
+  const auto pending = a.take<Pending>("pending");
+  return report(run(a, [&] { return ::loss_rule(scans, batch, spec, tally, shard, results, pending.moved.data); }),
+                pending);
+}
+
+PyObject* score_rule(Arguments& a) {
+  const Scans scans = take_scans(a, "scans");
+  const auto labels = a.take<const int64_t*>("labels");
+  const auto spec = a.take<ScoreSpec>("spec");
+  const auto tally = a.take<Tally>("tally");
+  const auto shard = a.take<Shard>("shard");
+  const auto out = a.take<Fields>("fields");
+  if (out.pnorm_key) fail(PyExc_ValueError, "%s needs whole rows", "pnorm_key");
+  run(a, [&] { ::score_rule(scans, labels, spec, tally, shard, out); });
+  Py_RETURN_NONE;
+}
+
 PyObject* pack(Arguments& a) {
   const auto key = a.take<Counted<const float>>("key");
   const auto correct = a.take<const bool*>("correct");
@@ -232,10 +289,11 @@ PyObject* describe(PyObject*, PyObject*) {
   for (const Rule& rule : RULES) rules += (rules.empty() ? "" : ",") + std::string(rule.name);
 #define NAMES(Struct) #Struct, field_names<Struct>().c_str()
 #define NUMBER(name) #name, double(name)
-  return Py_BuildValue("(s{ssssssssssssssss}{sdsdsdsdsdsdsdsdsdsd})", rules.c_str(), NAMES(LossSpec), NAMES(Batch),
-                       NAMES(Mixed), NAMES(Pending), NAMES(Drawn), NAMES(ScoreSpec), NAMES(Tally), NAMES(Fields),
-                       NUMBER(MEAN), NUMBER(SUM), NUMBER(NONE), NUMBER(KEY_LOW), NUMBER(KEY_HIGH), NUMBER(FLAT),
-                       NUMBER(SUM_TOLERANCE), NUMBER(LAST_ROW), NUMBER(EXACT_ENTRIES), NUMBER(BLOCK));
+  return Py_BuildValue("(s{ssssssssssssssssss}{sdsdsdsdsdsdsdsdsdsdsd})", rules.c_str(), NAMES(LossSpec), NAMES(Batch),
+                       NAMES(Mixed), NAMES(Pending), NAMES(Drawn), NAMES(Shard), NAMES(ScoreSpec), NAMES(Tally),
+                       NAMES(Fields), NUMBER(MEAN), NUMBER(SUM), NUMBER(NONE), NUMBER(KEY_LOW), NUMBER(KEY_HIGH),
+                       NUMBER(FLAT), NUMBER(SUM_TOLERANCE), NUMBER(LAST_ROW), NUMBER(EXACT_ENTRIES), NUMBER(BLOCK),
+                       NUMBER(SCAN_WORDS));
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
@@ -270,6 +328,10 @@ PyMODINIT_FUNC INIT(MODULE)() {
       METHOD(softmax_backward),
       METHOD(score_rows),
       METHOD(sparse_product),
+      METHOD(scan_shard),
+      METHOD(merge_scans),
+      METHOD(loss_rule),
+      METHOD(score_rule),
       METHOD(pack),
       METHOD(unpack),
       {"describe", describe, METH_NOARGS, "The rules, the fields of each tuple, and the constants."},

@@ -22,6 +22,25 @@ INLINE void write_fields(const Fields& out, int64_t first, int count, const Scan
   if (out.brier) store_some(out.brier + first, scores.brier(s), count);
 }
 
+// The first row that has a label out of range or no softmax.
+struct Fault {
+  int64_t row = -1;
+  bool bad_label = false;
+
+  bool found() const { return row >= 0; }
+  void mark(const Tally& tally, const ScoreSpec& spec) const {
+    tally.faults()[bad_label] = LAST_ROW - (spec.first_row + row);
+  }
+};
+
+INLINE Fault first_fault(const Scan& s, Ints counted, Ints bad_label, int64_t first) {
+  const Ints faulty = bad_label | (counted & ~has_softmax(s));
+  if (!any(faulty)) return {};
+  int lane = 0;
+  while (!faulty[lane]) lane++;
+  return {first + lane, bad_label[lane] != 0};
+}
+
 template <class T>
 void score_rows(const Matrix<const T>& logits, const int64_t* labels, const ScoreSpec& spec, const Tally& tally,
                 const Fields& out, int threads) {
@@ -31,7 +50,7 @@ void score_rows(const Matrix<const T>& logits, const int64_t* labels, const Scor
                           out.idk_key || out.nll || out.brier;
   const int slices = count_slices(logits.rows, logits.columns, threads);
   std::vector<Bins> bins = Bins::for_each(slices, tally, spec.idk, logits.rows);
-  std::vector<std::pair<int, int64_t>> faults(slices, {-1, 0});
+  std::vector<Fault> faults(slices);
 
   for_each_slice(logits.rows, slices, threads, [&](int slice, int64_t begin, int64_t end) {
     Scanner<T> scanner(logits, scan_spec);
@@ -39,7 +58,7 @@ void score_rows(const Matrix<const T>& logits, const int64_t* labels, const Scor
     Tile wide(logits.columns, out.pnorm_key && !by_lane(logits) ? tile_rows(logits) : 0);
     Ints counted[MOST_GROUPS], bad_label[MOST_GROUPS];
     logits.for_each_tile(begin, end, tile_rows(logits), [&](int64_t first, int count) {
-      if (faults[slice].first >= 0) return;
+      if (faults[slice].found()) return;
       const int groups = count_groups(count);
       scanner.fetch(first, count);
       for_each_group(count, [&](int group, int size) INLINED {
@@ -51,11 +70,9 @@ void score_rows(const Matrix<const T>& logits, const int64_t* labels, const Scor
       });
       scanner.scan();
       for (int group = 0; group < groups; group++) {
-        const Ints faulty = bad_label[group] | (counted[group] & ~has_softmax(scanner.scans[group]));
-        if (!any(faulty)) continue;
-        int lane = 0;
-        while (!faulty[lane]) lane++;
-        faults[slice] = {bad_label[group][lane] ? 1 : 0, first + group * LANES + lane};
+        const Fault fault = first_fault(scanner.scans[group], counted[group], bad_label[group], first + group * LANES);
+        if (!fault.found()) continue;
+        faults[slice] = fault;
         return;
       }
       if (tally.bins || tally.resolution) bins[slice].add(scanner.scans, counted, groups, scan_spec.scale);
@@ -71,10 +88,7 @@ void score_rows(const Matrix<const T>& logits, const int64_t* labels, const Scor
     });
   });
 
-  for (auto [kind, row] : faults) {
-    if (kind < 0) continue;
-    tally.faults()[kind] = LAST_ROW - (spec.first_row + row);
-    return;
-  }
+  for (const Fault& fault : faults)
+    if (fault.found()) return fault.mark(tally, spec);
   for (const Bins& part : bins) part.commit();
 }

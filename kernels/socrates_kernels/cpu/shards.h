@@ -1,0 +1,163 @@
+// Rows whose columns are spread over several processes: the scan, the merge and the rules as separate steps.
+#pragma once
+#include "loss.h"
+
+// Call visit(plane, member) for each plane of a tensor of scans, in the order of SCAN_FIELDS.
+template <class Visit>
+INLINE void for_each_scan_field(Visit visit) {
+  int plane = 0;
+  for (auto field :
+       {&Scan::top, &Scan::second, &Scan::rest, &Scan::squares, &Scan::mean_gap, &Scan::label_logit, &Scan::idk_logit})
+    visit(plane++, field);
+  visit(plane, &Scan::rival);
+}
+
+// A tensor of scans, with one plane of `rows` words for each field. A Scan's `label` is not stored.
+struct Scans {
+  float* words;
+  int64_t rows;
+
+  void load(int64_t first, int count, Scan& s) const {
+    for_each_scan_field([&](int plane, auto field) {
+      s.*field = std::decay_t<decltype(s.*field)>(load_some(words + plane * rows + first, count));
+    });
+  }
+  void store(int64_t first, int count, const Scan& s) const {
+    for_each_scan_field(
+        [&](int plane, auto field) { store_some(words + plane * rows + first, Floats(s.*field), count); });
+  }
+
+  // Call visit(first row, number of rows) for each group. Beside the scan this work is small, so it takes one thread.
+  template <class Visit>
+  void for_each_group(Visit visit) const {
+    [[maybe_unused]] FlushSubnormals flush;
+    for (int64_t first = 0; first < rows; first += LANES) visit(first, int(std::min<int64_t>(LANES, rows - first)));
+  }
+};
+
+// Real classes of the whole row as columns of this shard, or -1 for those that lie elsewhere.
+INLINE Ints local_columns(Ints columns, const Shard& shard) {
+  const Ints local = columns - int32_t(shard.first);
+  return ((local >= 0) & (local < int32_t(shard.classes_from(shard.first)))) ? local : splat_int(-1);
+}
+
+INLINE Floats rival_logit(const Scan& s) { return s.label_logit == s.top ? s.second : s.top; }
+
+template <class T>
+void scan_shard(const Matrix<const T>& logits, const int64_t* labels, const Shard& shard, double temperature,
+                bool mean_gap, const Scans& out, int threads) {
+  const ScanSpec spec{shard.classes_from(shard.first), float(1 / temperature), Rivals::ALWAYS, true, mean_gap};
+  const int slices = count_slices(logits.rows, logits.columns, threads);
+  for_each_slice(logits.rows, slices, threads, [&](int, int64_t begin, int64_t end) {
+    Scanner<T> scanner(logits, spec);
+    logits.for_each_tile(begin, end, tile_rows(logits), [&](int64_t first, int count) {
+      scanner.fetch(first, count);
+      for_each_group(count, [&](int group, int size) {
+        Ints label = splat_int(-1);
+        if (labels) label = load_labels(labels + first + group * LANES, size, shard.classes(), std::nullopt).label;
+        scanner.scans[group].label = local_columns(label, shard);
+      });
+      scanner.scan();
+      for_each_group(count, [&](int group, int size) {
+        Scan& s = scanner.scans[group];
+        s.label_logit = s.label >= 0 ? s.label_logit : splat(-INF);
+        s.rival = rival_logit(s) > -INF ? s.rival + int32_t(shard.first) : splat_int(-1);
+        // Where every class is masked there is no top, but the scan has subtracted its 1 from the sums.
+        s.rest = max(ZERO, s.rest);
+        s.squares = max(ZERO, s.squares);
+        s.mean_gap = mean_gap ? zero_where(s.top == -INF, s.mean_gap) : ZERO;
+        out.store(first + group * LANES, size, s);
+      });
+    });
+  });
+}
+
+// `parts` holds the scans of `ranks` shards, one after another.
+inline void merge_scans(float* parts, int64_t ranks, const Shard& shard, double temperature, const Scans& out) {
+  const float scale = float(1 / temperature);
+  std::vector<Scan> each(ranks);
+  out.for_each_group([&](int64_t first, int count) {
+    TopTwo two;
+    for (int64_t rank = 0; rank < ranks; rank++) {
+      Scans{parts + rank * SCAN_WORDS * out.rows, out.rows}.load(first, count, each[rank]);
+      two.merge({each[rank].top, each[rank].second});
+    }
+    Scan s{two.top, two.second, ZERO, ZERO, ZERO, splat(-INF), ZERO, Ints{}, splat_int(-1)};
+    s.idk_logit = each[(shard.columns - 1) / shard.width].idk_logit;
+    const Floats base = clamp_finite(two.second);
+    Floats best_rival = splat(-INF);
+    for (int64_t rank = 0; rank < ranks; rank++) {
+      const Scan& part = each[rank];
+      // As in Sums, the row's top is capped at the second logit, so that it adds exactly 1.
+      const Floats e_top = exp(min(ZERO, part.top - base), scale);
+      const Floats e_second = exp(part.second - base, scale);
+      s.rest += e_top + part.rest * e_second;
+      s.squares += e_top * e_top + part.squares * e_second * e_second;
+      if (const int64_t classes = shard.classes_from(rank * shard.width))
+        s.mean_gap += float(double(classes) / double(shard.classes())) * (part.mean_gap + (s.top - part.top));
+      s.label_logit = max(s.label_logit, part.label_logit);
+      s.rival = rival_logit(part) > best_rival ? part.rival : s.rival;
+      best_rival = max(rival_logit(part), best_rival);
+    }
+    s.rest -= 1.0f;
+    s.squares -= 1.0f;
+    out.store(first, count, s);
+  });
+}
+
+// As `loss_rows`, from merged scans. `saved` names the columns of this shard.
+inline LossSums loss_rule(const Scans& scans, const Batch& batch, const LossSpec& spec, const Tally& tally,
+                          const Shard& shard, const Results& out, float* moved) {
+  const auto apply = spec.rule->apply[int(spec.soft() ? Soft::SMOOTHED : Soft::HARD)];
+  Bins bins(tally, spec.idk, scans.rows);
+  LaneSums loss, weight;
+  bool valid = true;
+  scans.for_each_group([&](int64_t first, int count) {
+    Scan s;
+    RowInputs in;
+    RowGradient g{};
+    Floats t = ZERO;
+    Floats losses;
+    scans.load(first, count, s);
+    valid &= read_targets(batch, spec.ignore_index, first, count, lanes_of(t));
+    valid &= read_labels(batch.labels + first, count, shard.classes(), spec.ignore_index, &s, &in);
+    read_shares(batch, spec, shard.classes(), first, count, s.label, in);
+    apply({spec, shard.classes(), 1.0f, &s, &in, &t, &losses, &g, batch.targets.data}, 1);
+
+    loss.add(losses);
+    weight.add(in.weight);
+    if (moved) store_some(moved + first, t, count);
+    if (spec.reduction == NONE) store_some(out.loss + first, losses, count);
+    g.label = local_columns(g.label, shard);
+    g.rival = local_columns(g.rival, shard);
+    save_tile(out.saved + first, scans.rows, count, &g, spec);
+    const Ints counted = (s.label >= 0) & has_softmax(s);
+    if (tally.words) bins.add(&s, &counted, 1, 1.0f);
+  });
+  out.saved[count_planes(spec) * scans.rows] = 1;
+  if (valid && tally.words) bins.commit();
+  return {loss.total(), weight.total(), !valid};
+}
+
+// As `score_rows`, from merged scans.
+inline void score_rule(const Scans& scans, const int64_t* labels, const ScoreSpec& spec, const Tally& tally,
+                       const Shard& shard, const Fields& out) {
+  const float scale = float(1 / spec.temperature);
+  Bins bins(tally, spec.idk, scans.rows);
+  Fault fault;
+  scans.for_each_group([&](int64_t first, int count) {
+    if (fault.found()) return;
+    Scan s;
+    scans.load(first, count, s);
+    Labels read{splat_int(-1), Ints{}};
+    if (labels) read = load_labels(labels + first, count, shard.classes(), spec.ignore_index);
+    s.label = read.label;
+    const Ints counted = labels ? read.label >= 0 : LANE_NUMBERS < count;
+    fault = first_fault(s, counted, read.out_of_range, first);
+    if (fault.found()) return;
+    if (tally.bins || tally.resolution) bins.add(&s, &counted, 1, scale);
+    write_fields(out, first, count, s, scale);
+  });
+  if (fault.found()) fault.mark(tally, spec);
+  else bins.commit();
+}
