@@ -1,7 +1,7 @@
 """The usual names of each role. They are matched in lower case, by their letters and digits alone."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from os.path import commonprefix
 
@@ -62,20 +62,6 @@ def _either(patterns: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(patterns))
 
 
-def is_label_or_id(name: str) -> bool:
-    """Whether a column of this name holds labels, predictions or ids, provided that its numbers are whole."""
-    return bool(
-        is_named(name, (*LABEL, *PREDICTION, *CORRECT)) or ID.fullmatch(name) or COUNTER.fullmatch(name)
-    )
-
-
-def best_named(names: Sequence[str], among: Iterable[int], patterns: tuple[str, ...]) -> list[int]:
-    """Those of the columns `among` whose names fit the earliest pattern that any fits."""
-    fitting = [column for column in among if is_named(names[column], patterns)]
-    tiers = ([column for column in fitting if is_named(names[column], (pattern,))] for pattern in patterns)
-    return next(filter(None, tiers), [])
-
-
 def stated_kind(name: str) -> Kind | None:
     """What a name says that its numbers are.
 
@@ -125,3 +111,7 @@ def header_spellings(headers: list[str]) -> list[list[str]]:
 def are_decisions(names: Sequence[str]) -> bool:
     """Whether a table has the columns that `apply` and `predict --csv` write."""
     return "\0class\0confidence\0decision\0" in "\0".join(["", *names, ""])
+
+
+def is_counted_from_0_or_1(numbers: list[int]) -> bool:
+    return numbers in ([*range(len(numbers))], [*range(1, len(numbers) + 1)])

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from socrates_fast.class_names import canonical, class_numbers
-from socrates_fast.predictions.conventions import series_of
+from socrates_fast.predictions.conventions import is_counted_from_0_or_1, series_of
 from socrates_fast.predictions.formats.cells import Categories, number
 from socrates_fast.predictions.messages import listed
 from socrates_fast.predictions.reading import KnownModel
 
 # Numbers from an array are positions, of any shape. Anything else may be names.
 Labels = np.ndarray | Categories
+Names = list[str]
 
 
 def as_categories(labels: Labels) -> Categories:
@@ -28,9 +29,7 @@ def from_one_hot(marks: np.ndarray, dim: int, first_row: int) -> np.ndarray:
     if (bad := others | (ones != 1)).any():
         row = bad.argmax()
         found = "a value other than 0 and 1" if others.flat[row] else f"{ones.flat[row] or 'no'} ones"
-        raise ValueError(
-            f"the labels in {_place(bad, first_row)} have {found}; one-hot labels have a single 1"
-        )
+        raise ValueError(f"the one-hot labels in {_place(bad, first_row)} have {found}; expected a single 1")
     return marks.argmax(dim)
 
 
@@ -46,14 +45,11 @@ def one_per_row(labels: Labels, rows: int, first_row: int, widths: Sequence[int]
     if labels.size == rows:
         return labels.reshape(-1)
     if widths and shape[1] not in widths:
-        raise ValueError(
-            f"the labels have {shape[1]} columns, but one-hot labels of its classes have {widths[0]}"
-        )
+        raise ValueError(f"the labels have {shape[1]} columns; one-hot labels would have {widths[0]}")
     return from_one_hot(labels, 1, first_row)
 
 
 def ignore_hint(label: str) -> str:
-    label = canonical(label)
     return f"; to leave such rows out, pass --ignore-index {label}" * (label in ("-100", "-1", "255"))
 
 
@@ -66,9 +62,7 @@ class Encoder:
     unseen: list[str] = field(default_factory=list)
 
     def is_ignored(self, names: Sequence[str]) -> np.ndarray:
-        return np.array(
-            [self.ignore_index is not None and canonical(name) == str(self.ignore_index) for name in names]
-        )
+        return class_numbers(names, [] if self.ignore_index is None else [str(self.ignore_index)]) >= 0
 
     def counted(self, labels: Labels | None) -> Categories | None:
         """The labels by name, less the ignored and the unseen. None for tokens, pixels and one-hot arrays."""
@@ -82,8 +76,8 @@ class Encoder:
         return labels[counted[labels.codes]] if counted[labels.codes].any() else None
 
     def encode(
-        self, labels: Labels, count: int, spellings: list[list[str]], *, idk: bool = False, first_row: int = 0
-    ) -> tuple[np.ndarray, list[str] | None]:
+        self, labels: Labels, count: int, spellings: list[Names], *, idk: bool = False, first_row: int = 0
+    ) -> tuple[np.ndarray, Names | None]:
         """Return int64 labels in [0, count), and the class names that they were written in, if any.
 
         Numbers are positions. Text is read in whichever way explains the most rows: as the names of one of
@@ -91,7 +85,7 @@ class Encoder:
         """
         names = None
         if isinstance(labels, Categories):
-            numbers, names = self._best_way(labels, count, spellings)
+            numbers, names = self._match(labels, count, spellings)
             ignored = self.is_ignored(labels.names)
             encoded = np.where(ignored, self.ignore_index or 0, numbers)[labels.codes]
             bad = (~ignored & (numbers < 0))[labels.codes]
@@ -105,39 +99,36 @@ class Encoder:
                 encoded = np.array(labels, np.int64)
         if self.model.unseen and bad.any():
             strangers = as_categories(labels[bad])
-            numbers = np.array([self._unseen_number(name, count) for name in strangers.names])[
-                strangers.codes
-            ]
-            encoded[bad] = numbers
-            bad[bad.nonzero()] = numbers < 0
+            numbers = np.array([self._unseen_number(name, count) for name in strangers.names])
+            encoded[bad] = numbers[strangers.codes]
+            bad &= encoded < 0
         if not bad.any():
             return encoded, names
 
-        first = bad.argmax()
-        label = (
-            labels.names[labels.codes[first]] if isinstance(labels, Categories) else labels.flat[first].item()
-        )
-        if names is not None or (isinstance(label, str) and np.isnan(number(label)) and spellings):
+        first = np.unravel_index(bad.argmax(), bad.shape)
+        label = labels.names[labels.codes[first]] if isinstance(labels, Categories) else labels[first].item()
+        text = canonical(str(label))
+        is_name = isinstance(label, str) and np.isnan(number(label))
+        if names or (is_name and spellings):
             cause = f"is not one of the classes {listed(names or spellings[0], 10)}"
-        elif isinstance(label, str) and np.isnan(number(label)):
+        elif is_name:
             cause = "is a name, but no 'classes' say which column it is; pass --classes NAME,NAME,..."
         else:
-            cause = "is the idk column" if idk and canonical(str(label)) == str(count) else "is out of range"
+            cause = "is the idk column" if idk and text == str(count) else "is out of range"
             cause += f"; labels must be whole numbers in [0, {count})"
-        hint = ignore_hint(str(label))
-        if self.model.unseen == "names" and canonical(str(label)).isdecimal():
-            hint += "; if it is a class that the model lacks, pass --unseen"
-        raise ValueError(f"label {label!r} in {_place(bad, first_row)} {cause}{hint}")
+        if self.model.unseen == "names" and text.isdecimal() and not ignore_hint(text):
+            cause += "; if it is a class that the model lacks, pass --unseen"
+        raise ValueError(f"label {label!r} in {_place(bad, first_row)} {cause}{ignore_hint(text)}")
 
-    def _best_way(
-        self, labels: Categories, count: int, spellings: list[list[str]]
-    ) -> tuple[np.ndarray, list[str] | None]:
+    def _match(
+        self, labels: Categories, count: int, spellings: list[Names]
+    ) -> tuple[np.ndarray, Names | None]:
         """Each distinct label's class number or -1, and the names that gave it unless they were positions."""
         ways = [*spellings, _numbers(count), *[["false", "true"]] * (count == 2)]
         by_position = range(len(spellings), len(ways))
         # Outputs with no names, or merely numbered in order, take their names from elsewhere.
         numbered = [series[1] for series in map(series_of, spellings[0] if spellings else ()) if series]
-        if not spellings or numbered in ([*range(count)], [*range(1, count + 1)]):
+        if not spellings or (len(numbered) == count and is_counted_from_0_or_1(numbered)):
             named = [name for name in self.model.classes or () if not name.isdecimal()]
             ways += [list(each) for each in (named, labels.one_hot or ()) if len(each) == count]
         # One-hot labels name every class, also those with no row.

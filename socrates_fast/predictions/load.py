@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
-from socrates_fast.predictions.plan import read_file
+from socrates_fast.predictions.reader import FileReader
 from socrates_fast.predictions.reading import Kind, KnownModel, Reading
 from socrates_fast.predictions.records import Confidences, Predictions
 
@@ -47,14 +48,8 @@ def read_predictions(
         (['cat', 'dog'], [1, 0])
     """
     reading = (reading or Reading()).updated(labels=labels, idk=idk, kind=kind)
-    (data,) = read_file(
-        Path(path),
-        reading,
-        model or KnownModel(),
-        "required" if require_labels else "optional",
-        whole=True,
-        keep=keep,
-    )
+    use: Literal["required", "optional"] = "required" if require_labels else "optional"
+    (data,) = FileReader(Path(path), reading, model or KnownModel(), use, whole=True, keep=keep)
     return data
 
 
@@ -112,7 +107,7 @@ def stream_predictions(
     reading = (reading or Reading()).updated(labels=labels, idk=idk, kind=kind)
     if Path(path).suffix.lower() != ".npy":
         raise ValueError(f"only a .npy file can be read in chunks, not {path}")
-    for chunk in read_file(Path(path), reading, model or KnownModel(), "required", whole=False):
+    for chunk in FileReader(Path(path), reading, model or KnownModel(), "required"):
         if isinstance(chunk, Confidences) or chunk.has_views:
             raise ValueError(f"{path}: views and confidences cannot be read in chunks; add --exact")
         _ = chunk.labels  # Raises if there are none.
@@ -132,4 +127,4 @@ def stream_unlabelled(
     Yields:
         Each part. Its `kept` has a table's columns of ids, text and whole numbers.
     """
-    return read_file(Path(path), reading, model, "unused", whole=False)
+    return iter(FileReader(Path(path), reading, model, "unused"))

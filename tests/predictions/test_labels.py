@@ -21,7 +21,7 @@ def test_one_hot_rows(read_back, model, name):
         marks[7] = row
         with pytest.raises(ValueError, match=f"in row 7 have {found}"):
             read_back({"logits": model.logits, "labels": marks}, name)
-    with pytest.raises(ValueError, match="have 4 columns, but one-hot labels of its classes have 3"):
+    with pytest.raises(ValueError, match="have 4 columns; one-hot labels would have 3"):
         read_back({"logits": model.logits, "labels": np.eye(4, dtype=int)[model.labels]}, name)
 
 

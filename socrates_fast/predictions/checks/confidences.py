@@ -11,25 +11,21 @@ from socrates_fast.class_names import canonical, class_numbers
 from socrates_fast.predictions import conventions
 from socrates_fast.predictions.checks.outputs import fractions
 from socrates_fast.predictions.formats.cells import Categories
-from socrates_fast.predictions.formats.columns import Columns
 from socrates_fast.predictions.labels import Encoder, Labels, as_categories, ignore_hint, one_per_row
 from socrates_fast.predictions.messages import warn
 from socrates_fast.predictions.records import Confidences
 from socrates_fast.predictions.roles.chooser import Roles
-from socrates_fast.predictions.roles.label_columns import read_names
 
 
-def take_confidences(columns: Columns, roles: Roles, labels: Labels | None, encoder: Encoder) -> Confidences:
+def take_confidences(roles: Roles, labels: Labels | None, encoder: Encoder) -> Confidences:
     """Each row's prediction and confidence. A label that is to be ignored has the position -1."""
-    taken = Confidences(None, None if roles.correct is None else columns.booleans(roles.correct))
-    if roles.correct is None and roles.prediction is not None:
-        taken = _compared(read_names(columns, roles.prediction), labels, encoder)
-    if roles.confidence is not None:
-        taken = replace(taken, confidence=fractions(columns, roles.confidence, "a confidence in [0, 1]"))
-    if (
-        len({len(each) for each in (taken.confidence, taken.correct, taken.predicted) if each is not None})
-        > 1
-    ):
+    taken = Confidences(None, roles.correct.booleans() if roles.correct else None)
+    if roles.prediction:
+        taken = _compared(roles.prediction.class_names(), labels, encoder)
+    if roles.confidence:
+        taken = replace(taken, confidence=fractions(roles.confidence, "a confidence in [0, 1]"))
+    lengths = {len(each) for each in (taken.confidence, taken.correct, taken.predicted) if each is not None}
+    if len(lengths) > 1:
         raise ValueError("its confidences and its predictions differ in length")
     return taken
 
@@ -80,9 +76,8 @@ def _warn_of_typos(classes: list[str], labels: np.ndarray, predicted: np.ndarray
     alike = defaultdict(list)
     for position, name in enumerate(classes):
         # A sign or a decimal point makes another number.
-        if (letters := conventions.plain(unicodedata.normalize("NFKC", name))) and not (
-            letters.isdecimal() and name.isascii()
-        ):
+        letters = conventions.plain(unicodedata.normalize("NFKC", name))
+        if letters and not (letters.isdecimal() and name.isascii()):
             alike[letters].append(position)
         elif name.isdecimal():
             alike[name].append(position)

@@ -7,14 +7,12 @@ from contextlib import suppress
 import numpy as np
 
 from socrates_fast.predictions import conventions
-from socrates_fast.predictions.formats.columns import Columns
+from socrates_fast.predictions.formats.columns import Column, Columns
 from socrates_fast.predictions.labels import Encoder, one_per_row
 from socrates_fast.predictions.limits import SUM_TOLERANCE
 from socrates_fast.predictions.messages import listed, warn
-from socrates_fast.predictions.reading import Reading
+from socrates_fast.predictions.reading import KnownModel, Reading
 from socrates_fast.predictions.records import Confidences, Predictions
-from socrates_fast.predictions.roles.chooser import Roles
-from socrates_fast.predictions.roles.label_columns import read_names
 
 _SAMPLE_ROWS = 5000
 _SAMPLE_CELLS = 4_000_000
@@ -27,24 +25,24 @@ class Inspector:
     `kind_is_assumed` says that a selector, and not the file, may have given the kind of the outputs.
     """
 
-    def __init__(self, reading: Reading, roles: Roles, *, kind_is_assumed: bool) -> None:
+    def __init__(self, reading: Reading, model: KnownModel, kind_is_assumed: bool) -> None:
         self._reading = reading
-        self._roles = roles
+        self._model = model
         self._kind_is_assumed = kind_is_assumed
         self._labels: Counter[int] = Counter()
         self._predictions: Counter[int] = Counter()
         self._right = 0
         self._highest_label = -1
 
-    def add(self, part: Columns, data: Predictions | Confidences) -> None:
+    def add(self, part: Columns, data: Predictions | Confidences, prediction: Column | None) -> None:
         if isinstance(data, Confidences):
             if data.known_labels is not None and data.predicted is not None:
                 self._count(data.known_labels, data.predicted)
             return
         if self._reading.kind is None and not part.first_row:
             self._check_kind(data)
-        if self._roles.prediction is not None and data.values.ndim == 2 and part.total_rows is None:
-            _warn_of_other_predictions(part, self._roles.prediction, data)
+        if prediction and data.values.ndim == 2 and not part.first_row:
+            _warn_of_other_predictions(part.all[prediction.index], data)
         if (labels := data.known_labels) is not None:
             classes = data.columns - data.idk
             counted = (labels != data.ignore_index) & (labels < classes)
@@ -54,8 +52,9 @@ class Inspector:
 
     def finish(self, last_part: Columns, data: Predictions | Confidences) -> None:
         if isinstance(data, Predictions) and data.known_labels is not None:
-            if data.unseen and self._highest_label < 0:
-                raise ValueError(f"none of the labels {listed(data.unseen)} is a class of the model")
+            if data.unseen and self._highest_label < 0 and self._model.unseen == "names":
+                cause = f"none of the labels {listed(data.unseen)} is a class of the model"
+                raise ValueError(f"{cause}; if it lacks them all, pass --unseen")
             unused = data.columns - 1 - max(self._highest_label, 0)
             named_idk = data.classes and conventions.IDK.fullmatch(data.classes[-1])
             is_stated = self._reading.idk is not None or last_part.idk is not None
@@ -114,27 +113,23 @@ def _sample(data: Predictions) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
     outputs = np.moveaxis(data.originals, data.class_dim, -1)
     total = math.prod(outputs.shape[:-1])
     count = min(_SAMPLE_ROWS, max(200, _SAMPLE_CELLS // data.columns))
-    rows = (
-        np.arange(total)
-        if total <= count
-        else np.sort(np.random.default_rng(0).choice(total, count, replace=False))
-    )
+    rows = np.sort(np.random.default_rng(0).choice(total, min(count, total), replace=False))
     places = np.unravel_index(rows, outputs.shape[:-1])
     return places, outputs[places]
 
 
-def _warn_of_other_predictions(columns: Columns, column: int, data: Predictions) -> None:
+def _warn_of_other_predictions(column: Column, data: Predictions) -> None:
     """A file's own predictions should be its largest outputs."""
     outputs = data.originals[:, : data.columns - data.idk]
     # Predictions that name no class, such as an abstention, say nothing of the reading.
     with suppress(ValueError):
-        names = one_per_row(read_names(columns, column), data.rows, 0)
+        names = one_per_row(column.class_names(), data.rows, 0)
         spellings = conventions.header_spellings(data.classes) if data.classes else []
         predicted, _ = Encoder().encode(names, outputs.shape[1], spellings)
         differing = outputs[np.arange(len(outputs)), predicted] < outputs.max(1)
         if differing.mean() > 0.01:
             warn(
                 f"in {differing.sum():,} of the {data.rows:,} rows, such as row {differing.argmax()}, "
-                f"{columns.names[column]!r} is not the class with the largest output; the figures are those "
+                f"{column.name!r} is not the class with the largest output; the figures are those "
                 "of the outputs"
             )

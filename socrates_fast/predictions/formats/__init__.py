@@ -3,7 +3,10 @@
 import errno
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from socrates_fast.predictions.formats import arrays, json_lines, parquet, spreadsheets
 from socrates_fast.predictions.formats.columns import Columns, Request
@@ -30,11 +33,15 @@ class BadFile(ValueError):
 
 
 def read_parts(path: Path, request: Request) -> Iterator[Columns]:
-    """Yield the file's columns a part at a time, or as one part if the request is for the whole."""
+    """Give the file's columns a part at a time, or as one part if the request is for the whole."""
     if path.suffix.lower() not in FORMATS:
         raise ValueError(f"its name must end in one of {', '.join(FORMATS)}")
     parts = arrays.matrices_as_tables(FORMATS[path.suffix.lower()](path, request), request)
-    yield from [Columns.joined(list(parts))] if request.whole else parts
+    if not request.whole:
+        return parts
+    first, *rest = every = list(parts)
+    joined = replace(first, load=lambda index: np.concatenate([part.load(index) for part in every]))
+    return iter([replace(joined, load_start=first.load) if rest else first])
 
 
 @contextmanager

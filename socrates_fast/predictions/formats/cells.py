@@ -86,16 +86,6 @@ def number(cell: Any) -> float:
         return np.nan
 
 
-def is_numeric(head: np.ndarray) -> bool:
-    """Whether a column with these first rows holds numbers, perhaps among gaps and a few faulty cells."""
-    if head.ndim != 1 or head.dtype != object:
-        return head.ndim == 1 and head.dtype.kind in "iuf"
-    if isinstance(head[0], bool) or is_list(head):
-        return False
-    numbers = (~np.isnan(as_numbers(head))).sum()
-    return numbers > 0 and (2 * numbers >= len(head) or 2 * numbers >= (as_text(head) != "").sum())
-
-
 def has_fractions(column: np.ndarray) -> bool:
     numbers = as_numbers(column)
     return bool((np.floor(numbers) < numbers).any())

@@ -1,18 +1,20 @@
 """What every format gives: named columns of a table, or named arrays."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from socrates_fast.class_names import folded
-from socrates_fast.predictions.conventions import plain
+from socrates_fast.class_names import MISSING, folded
+from socrates_fast.predictions import conventions
 from socrates_fast.predictions.formats import cells
 from socrates_fast.predictions.messages import listed
 
 HEAD_ROWS = 200
-_BOOLEANS = dict.fromkeys(["1", "true", "yes", "t"], True) | dict.fromkeys(["0", "false", "no", "f"], False)
+BOOLEANS = dict.fromkeys(["1", "true", "yes", "t"], 1) | dict.fromkeys(["0", "false", "no", "f"], 0)
 
 
 class Request(NamedTuple):
@@ -29,14 +31,99 @@ class Request(NamedTuple):
     classes: Sequence[str] = ()
 
 
+@dataclass(order=True, unsafe_hash=True)
+class Column:
+    """A column of a table, or one array. It is loaded on use, so one with no role is never converted."""
+
+    index: int
+    name: str = field(compare=False)
+    # A copy of the table's settings, since a cycle would keep each part in memory after its use.
+    table: "Columns" = field(compare=False)
+
+    def load(self) -> np.ndarray:
+        return self.table.load(self.index)
+
+    def values(self) -> np.ndarray:
+        return _flattened(self.load())
+
+    def text(self) -> np.ndarray:
+        return cells.as_text(self.values())
+
+    def is_named(self, *patterns: str) -> bool:
+        return conventions.is_named(self.name, patterns)
+
+    @cached_property
+    def head(self) -> np.ndarray:
+        """The first rows, which show what the column holds."""
+        return _flattened((self.table.load_start or self.table.load)(self.index))[:HEAD_ROWS].copy()
+
+    @property
+    def folded_head(self) -> list[str]:
+        return [folded(text) for text in cells.as_text(self.head)]
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """The values as floats, or of a column of lists the first of each."""
+        return cells.as_numbers(cells.first_items(self.values()))
+
+    @property
+    def is_list(self) -> bool:
+        return cells.is_list(self.head)
+
+    @cached_property
+    def is_numeric(self) -> bool:
+        """Whether it holds numbers, perhaps among gaps and a few faulty cells."""
+        head = self.head
+        if head.ndim != 1 or head.dtype != object:
+            return head.ndim == 1 and head.dtype.kind in "iuf"
+        count = 0 if isinstance(head[0], bool) or self.is_list else (~np.isnan(cells.as_numbers(head))).sum()
+        return count > 0 and (2 * count >= len(head) or 2 * count >= (cells.as_text(head) != "").sum())
+
+    @property
+    def has_fractions(self) -> bool:
+        return self.is_numeric and cells.has_fractions(self.head)
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether an array loads. One that no role needs may hold anything, such as Python objects."""
+        try:
+            return len(self.head) > 0
+        except ValueError:
+            return False
+
+    def class_names(self) -> cells.Categories:
+        """The values as labels. Of lists, the first of each."""
+        found = cells.Categories.of(cells.first_items(self.values()))
+        self.require(np.array([name not in MISSING for name in found.names])[found.codes], "a label")
+        return found
+
+    def booleans(self) -> np.ndarray:
+        found = cells.Categories.of(self.values())
+        truths = np.array([BOOLEANS.get(folded(name), -1) for name in found.names])[found.codes]
+        self.require(truths >= 0, "true or false, 1 or 0")
+        return truths > 0
+
+    def require(self, good: np.ndarray, expected: str) -> None:
+        """Name the first cell that is not `good`."""
+        if good.all():
+            return
+        row = int(good.argmin())
+        cell = cells.as_text(self.values()[row : row + 1])[0]
+        found = f"has {cell[:40]!r}" if cell else "is cut short or has nothing"
+        where = f"row {self.table.first_row + row} {found} in {self.table.noun} {self.name!r}"
+        raise ValueError(
+            f"{where}, not {expected}" + " (rows count from 0 below the header)" * self.table.is_table
+        )
+
+
 @dataclass(frozen=True)
 class Columns:
-    """`load` gives the column at a position in `names`, so that one which has no role is never converted.
+    """A file's columns, or those of one part of it, which starts at `first_row`.
 
-    `is_table` is false for arrays, which may differ in length. `headed` is false where the file names
-    nothing. `idk` and `class_names` are what a file of arrays says of its outputs. `total_rows` is set for a
-    chunk of a .npy file, and `matrix_name` for an array that is read as a table. `load_start` gives only
-    the first part of a column.
+    `load` gives the values at a position in `names`, and `load_start` only their first part. `is_table` is
+    false for arrays, which may differ in length. `headed` is false where the file names nothing. `idk` and
+    `class_names` are what a file of arrays says of its outputs. `total_rows` is set for a chunk of a .npy
+    file, and `matrix_name` for an array that is read as a table.
     """
 
     names: list[str]
@@ -49,105 +136,58 @@ class Columns:
     total_rows: int | None = None
     matrix_name: str | None = None
     load_start: Callable[[int], np.ndarray] | None = None
-    _heads: dict[int, np.ndarray] = field(default_factory=dict, init=False)
-    _numbers: dict[int, np.ndarray] = field(default_factory=dict, init=False)
 
-    @classmethod
-    def joined(cls, parts: Sequence["Columns"]) -> "Columns":
-        """Successive parts of one table, as one."""
-        if len(parts) == 1:
-            return parts[0]
-        return replace(
-            parts[0],
-            load=lambda column: np.concatenate([part.load(column) for part in parts]),
-            load_start=parts[0].load,
-        )
-
-    def head(self, column: int) -> np.ndarray:
-        """A column's first rows, which show what it holds."""
-        if column not in self._heads:
-            whole = (self.load_start or self.load)(column)
-            self._heads[column] = _flattened(whole)[:HEAD_ROWS].copy()
-        return self._heads[column]
+    @cached_property
+    def all(self) -> list[Column]:
+        settings = replace(self)
+        return [Column(index, name, settings) for index, name in enumerate(self.names)]
 
     @property
     def noun(self) -> str:
         return "column" if self.is_table else "array"
 
-    def name(self, column: int | None) -> str | None:
-        return None if column is None else self.names[column]
+    def find(self, names: Sequence[str], flag: str) -> list[Column]:
+        """The columns that a flag names, where FIRST..LAST stands for those two and all between them."""
+        by_name = defaultdict(list)
+        for column in self.all:
+            by_name[column.name].append(column)
 
-    def named(self, columns: Sequence[int]) -> list[str]:
-        return [self.names[column] for column in columns]
-
-    def find(self, names: Sequence[str], flag: str) -> list[int]:
-        """The positions of the columns that a flag names: exactly, or else but for case and punctuation."""
-        places: dict[str, list[int]] = {}
-        for column, name in enumerate(self.names):
-            places.setdefault(name, []).append(column)
-        found = []
-        for name in names:
-            matches = places.get(name) or [
-                column for column, each in enumerate(self.names) if plain(each) == plain(name) != ""
-            ]
+        def one(name: str) -> Column:
+            loose = (
+                each for each in self.all if conventions.plain(each.name) == conventions.plain(name) != ""
+            )
+            matches = by_name.get(name) or list(loose)
             if not matches:
                 raise ValueError(f"it has no {self.noun} {name!r} for {flag}, only {listed(self.names, 12)}")
             if len(matches) > 1:
                 raise ValueError(f"two columns are named {name!r}")
-            found += matches
-        return found
+            return matches[0]
 
-    def find_ranges(self, names: Sequence[str], flag: str) -> list[int]:
-        """`find`, where FIRST..LAST stands for those two columns and all between them."""
-        present = set(self.names)
-        ranges = [[name] if name in present else name.split("..", 1) for name in names]
-        places = iter(self.find([end for ends in ranges for end in ends], flag))
-        found: list[int] = []
-        for ends in ranges:
-            first = next(places)
-            last = next(places) if len(ends) > 1 else first
-            if last < first:
+        found = []
+        for name in names:
+            ends = [one(end) for end in ([name] if name in by_name else name.split("..", 1))]
+            if ends[-1] < ends[0]:
                 raise ValueError(
-                    f"{ends[1]!r} stands before {ends[0]!r}; a range of {flag} runs to the right"
+                    f"{ends[1].name!r} stands before {ends[0].name!r}; a range runs to the right"
                 )
-            found += range(first, last + 1)
+            found += self.all[ends[0].index : ends[-1].index + 1]
         return found
 
-    def values(self, column: int) -> np.ndarray:
-        return _flattened(self.load(column))
+    def find_one(self, name: str | None, flag: str) -> Column | None:
+        if name is not None and len(found := self.find([name], flag)) > 1:
+            raise ValueError(f"{flag} takes one {self.noun}, not a range")
+        return None if name is None else found[0]
 
-    def text(self, column: int) -> np.ndarray:
-        return cells.as_text(self.values(column))
 
-    def numbers(self, column: int) -> np.ndarray:
-        """A column as floats, or of a column of lists the first of each."""
-        if column not in self._numbers:
-            self._numbers[column] = cells.as_numbers(cells.first_items(self.values(column)))
-        return self._numbers[column]
+def names_of(columns: Iterable[Column]) -> list[str]:
+    return [column.name for column in columns]
 
-    def booleans(self, column: int) -> np.ndarray:
-        """A column of 0 and 1, true and false, or yes and no."""
-        found = cells.Categories.of(self.values(column))
-        truths = [_BOOLEANS.get(folded(name)) for name in found.names]
-        if None in truths:
-            raise self.bad_cell(column, found.codes == truths.index(None), "true or false, 1 or 0")
-        return np.array(truths)[found.codes]
 
-    def is_readable(self, column: int) -> bool:
-        """Whether an array loads. One that no role needs may hold anything, such as Python objects."""
-        try:
-            return len(self.head(column)) > 0
-        except ValueError:
-            return False
-
-    def bad_cell(self, column: int, bad: np.ndarray, expected: str) -> ValueError:
-        row = int(bad.argmax())
-        cell = cells.as_text(self.values(column)[row : row + 1])[0]
-        found = f"has {cell[:40]!r}" if cell else "is cut short or has nothing"
-        where = f"row {self.first_row + row} {found} in {self.noun} {self.names[column]!r}"
-        return ValueError(
-            f"{where}, not {expected}" + " (rows count from 0 below the header)" * self.is_table
-        )
+def best_named(columns: Sequence[Column], patterns: tuple[str, ...]) -> list[Column]:
+    """The columns whose names fit the earliest pattern that any fits."""
+    return next(
+        filter(None, ([each for each in columns if each.is_named(pattern)] for pattern in patterns)), []
+    )
 
 
 def _flattened(values: np.ndarray) -> np.ndarray:

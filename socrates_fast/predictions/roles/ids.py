@@ -1,37 +1,26 @@
 """Find the column that names each row, and match two files' rows by it."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from socrates_fast.class_names import canonical
 from socrates_fast.predictions import conventions
+from socrates_fast.predictions.conventions import plain
 from socrates_fast.predictions.formats import cells
-from socrates_fast.predictions.formats.columns import Columns
+from socrates_fast.predictions.formats.columns import Column, Columns
 from socrates_fast.predictions.messages import either, flags, listed, warn
 
 _BY_POSITION = f"to pair the rows in their order, pass {flags(id='')}"
 
 
-class Join(NamedTuple):
-    """The id column of the predictions, and for each of their rows its row among the labels."""
-
-    column: int
-    rows: np.ndarray
-
-
-def find_id(columns: Columns, name: str | None, taken: Collection[int | None]) -> int | None:
+def find_id(columns: Columns, name: str | None, taken: Collection[Column | None] = ()) -> Column | None:
     """The column that --id names, or else the first with a usual name, preferring one with no repeats."""
     if name is not None:
-        return columns.find([name], "--id")[0] if name else None
-    named = [
-        column
-        for column, header in enumerate(columns.names)
-        if column not in taken and _is_id(header) and _could_name_rows(columns, column)
-    ]
-    return min(named, key=lambda column: _repeats(cells.as_text(columns.head(column))), default=None)
+        return columns.find_one(name or None, "--id")
+    named = [each for each in columns.all if each not in taken and _is_id(each) and _could_name_rows(each)]
+    return min(named, key=lambda column: _repeats(cells.as_text(column.head)), default=None)
 
 
 def match_ids(wanted: np.ndarray, offered: np.ndarray, other: str) -> np.ndarray:
@@ -67,82 +56,68 @@ def match_ids(wanted: np.ndarray, offered: np.ndarray, other: str) -> np.ndarray
 
 
 def find_join(
-    columns: Columns, table: Columns, labels: list[int], name: str | None, other: str
-) -> Join | None:
-    """How the rows of predictions match those of a `table` of labels, or None if only their order can say."""
-    if name == "" or len(table.names) == 1:
+    columns: Columns, offered: list[Column], name: str | None, other: str
+) -> tuple[Column, np.ndarray] | None:
+    """The predictions' id column and each of their rows' place in the labels' file, if any ids match."""
+    if name == "" or not offered:
         return None
-    pairs = _pairs(columns, table, labels, name)
-    joins: list[tuple[Join, int]] = []
+    joins = []
     failures = []
-    for ours, theirs in pairs:
-        header = columns.names[ours]
+    for ours, theirs in _pairs(columns, offered, name):
         try:
-            rows = match_ids(columns.text(ours), table.text(theirs), other)
+            rows = match_ids(ours.text(), theirs.text(), other)
         except ValueError as error:
-            same_name = conventions.plain(header) == conventions.plain(table.names[theirs])
-            if same_name and (name is not None or _is_id(header)):
+            if plain(ours.name) == plain(theirs.name) and (name is not None or _is_id(ours)):
                 failures.append(error)
             continue
-        if name is None and conventions.COUNTER.fullmatch(header):
+        if name is None and conventions.COUNTER.fullmatch(ours.name):
             if (rows != np.arange(len(rows))).any():
                 warn(
-                    f"the row numbers in {header!r} are in another order in {other}; if they name the same "
-                    f"rows, pass {flags(id=header)}"
+                    f"the row numbers in {ours.name!r} are in another order in {other}; if they name the "
+                    f"same rows, pass {flags(id=ours.name)}"
                 )
         # A column that repeats, in the same order in both files, does not show that the rows match.
-        elif name is not None or not _repeats(columns.text(ours)):
-            joins.append((Join(ours, rows), theirs))
+        elif name is not None or not _repeats(ours.text()):
+            joins.append((ours, theirs, rows))
     if not joins:
         if failures:
             raise failures[0]
         if name is not None:
             warn(f"{other} has no column {name!r}, so its labels are taken in row order")
         return None
-    join, theirs = joins[0]
-    if rivals := [rival for rival, _ in joins if not np.array_equal(rival.rows, join.rows)]:
-        choices = either("id", [columns.names[each.column] for each in (join, *rivals)])
+    ours, theirs, rows = joins[0]
+    if rivals := [rival.name for rival, _, order in joins if not np.array_equal(order, rows)]:
+        choices = either("id", [ours.name, *rivals])
         raise ValueError(f"its rows match those of {other} in more than one way; pass {choices}")
-    if len(spare := np.delete(table.text(theirs), join.rows)):
+    if len(spare := np.delete(theirs.text(), rows)):
         warn(f"the ids {listed(spare.tolist())} of {other} have no prediction")
-    return join
+    return ours, rows
 
 
-def _pairs(columns: Columns, table: Columns, labels: list[int], name: str | None) -> list[tuple[int, int]]:
-    """Columns of one name in both files, and columns of text that have an id's name in each."""
-    ours: Sequence[int] = range(len(columns.names)) if name is None else columns.find([name], "--id")
-    theirs = [column for column in range(len(table.names)) if column not in labels]
-    places = {conventions.plain(table.names[column]): column for column in theirs}
-    pairs = []
-    for column in ours:
-        header = columns.names[column]
-        if conventions.plain(header) in places:
-            partners = [places[conventions.plain(header)]]
+def _pairs(columns: Columns, offered: list[Column], name: str | None) -> Iterator[tuple[Column, Column]]:
+    """Columns of one name in both files, and a column of ids as text with each column of text."""
+    by_name = {plain(column.name): column for column in offered}
+    for column in columns.all if name is None else columns.find([name], "--id"):
+        partners = []
+        if plain(column.name) in by_name:
+            partners = [by_name[plain(column.name)]]
         elif name is not None:
-            partners = [each for each in theirs if _is_id(table.names[each])]
-        elif _is_id(header) and columns.is_readable(column) and not cells.is_numeric(columns.head(column)):
-            partners = [each for each in theirs if not cells.is_numeric(table.head(each))]
-        else:
-            continue
-        if name is not None or _could_name_rows(columns, column):
-            pairs += [(column, partner) for partner in partners if table.is_readable(partner)]
-    return pairs
+            partners = list(filter(_is_id, offered))
+        elif _is_id(column) and column.is_readable and not column.is_numeric:
+            partners = [each for each in offered if not each.is_numeric]
+        if partners and (name is not None or _could_name_rows(column)):
+            yield from ((column, partner) for partner in partners if partner.is_readable)
 
 
-def _is_id(name: str) -> bool:
-    is_role = conventions.is_named(
-        name, (*conventions.ROLES, r"(class|label|pred|target|fold)(id|idx|index)")
-    )
-    return bool(conventions.ID.fullmatch(name)) and not conventions.COUNTER.fullmatch(name) and not is_role
-
-
-def _could_name_rows(columns: Columns, column: int) -> bool:
-    if not columns.is_readable(column):
+def _is_id(column: Column) -> bool:
+    if not conventions.ID.fullmatch(column.name) or conventions.COUNTER.fullmatch(column.name):
         return False
-    head = columns.head(column)
-    if isinstance(head[0], dict | bytearray):
-        return False
-    return not cells.is_list(head) and not (cells.is_numeric(head) and cells.has_fractions(head))
+    return not column.is_named(*conventions.ROLES, r"(class|label|pred|target|fold)(id|idx|index)")
+
+
+def _could_name_rows(column: Column) -> bool:
+    is_flat = column.is_readable and not column.is_list and not isinstance(column.head[0], dict | bytearray)
+    return is_flat and not column.has_fractions
 
 
 def _repeats(ids: Collection[str]) -> bool:

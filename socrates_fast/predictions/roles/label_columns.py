@@ -2,17 +2,15 @@
 
 import csv
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from socrates_fast.class_names import MISSING, folded
+from socrates_fast.class_names import folded
 from socrates_fast.predictions import conventions
+from socrates_fast.predictions.conventions import plain
 from socrates_fast.predictions.formats import arrays, cells, opening, read_parts
-from socrates_fast.predictions.formats.cells import Categories
-from socrates_fast.predictions.formats.columns import Columns, Request
+from socrates_fast.predictions.formats.columns import BOOLEANS, Column, Columns, Request, best_named, names_of
 from socrates_fast.predictions.labels import Labels, from_one_hot
 from socrates_fast.predictions.messages import comma_separated, either, flags, warn
 from socrates_fast.predictions.reading import Reading
@@ -20,171 +18,142 @@ from socrates_fast.predictions.roles.ids import find_id, find_join
 from socrates_fast.predictions.roles.refusals import no_label
 
 
-@dataclass(frozen=True)
 class LabelSource:
-    """Where the labels are: in the `own` columns of the predictions, or `apart` and already in their order.
+    """Where the labels are: in the predictions' `own` columns, or in a second file.
 
     `name` is the value of --label that finds them, and `joined_by` the predictions' column of ids.
     """
 
-    name: str | None = None
-    own: Sequence[int] = ()
-    apart: Labels | None = None
-    joined_by: int | None = None
+    def __init__(self, columns: Columns, reading: Reading, *, wanted: bool) -> None:
+        self.own: list[Column] = []
+        self.joined_by: Column | None = None
+        self._columns = columns
+        self._reading = reading
+        self._apart: Labels | None = None
+        if reading.labels is None or not wanted:
+            found = self.own = _find_labels(columns, reading) if wanted else []
+        else:
+            request = Request(frozenset(filter(None, (reading.label, reading.id))), labels_only=True)
+            with opening(Path(reading.labels)):
+                (table,) = read_parts(Path(reading.labels), request)
+                found, self._apart = self._read_second_file(table)
+            offered = sorted(set(table.all) - set(found))
+            if join := find_join(columns, offered, reading.id, str(reading.labels)):
+                self.joined_by, rows = join
+                self._apart = self._apart[rows]
+            found = found if table.headed or reading.label else []
+        self.name = comma_separated(names_of(found)) if found[1:] else next(iter(names_of(found)), None)
 
-    @classmethod
-    def find(cls, columns: Columns, reading: Reading) -> "LabelSource":
-        if reading.labels is None:
-            own = _find_labels(columns, reading)
-            return cls(_name(columns, own), own)
-        path = Path(reading.labels)
-        with opening(path):
-            (table,) = read_parts(path, Request(frozenset(filter(None, (reading.label, reading.id))), True))
-            found, labels = _read_second_file(table, reading, _output_names(columns, reading))
-        name = _name(table, found) if table.headed or reading.label else None
-        join = find_join(columns, table, found, reading.id, str(path))
-        return cls(name, (), labels) if join is None else cls(name, (), labels[join.rows], join.column)
-
-    def labels_of(self, part: Columns, reading: Reading) -> Labels | None:
+    def labels_of(self, part: Columns) -> Labels | None:
         """The labels of a part of the predictions, or of them all."""
         if self.own:
-            return _read_labels(
-                part, self.own, reading, _output_names(part, reading) if self.own[1:] else set()
-            )
-        if self.apart is None or part.total_rows is None:
-            return self.apart
-        if self.apart.shape[:1] != (part.total_rows,):
-            raise ValueError(
-                f"it has {part.total_rows} rows, but there are {(*self.apart.shape, 1)[0]} labels"
-            )
+            return self._read([part.all[column.index] for column in self.own])
+        if self._apart is None or part.total_rows is None:
+            return self._apart
+        if (count := (*self._apart.shape, 1)[0]) != part.total_rows:
+            raise ValueError(f"it has {part.total_rows} rows, but there are {count} labels")
         stop = part.first_row + len(part.load(0))
-        if isinstance(self.apart, np.memmap) and self.apart.filename:
-            return arrays.read_rows(self.apart, part.first_row, stop)
-        return self.apart[part.first_row : stop]
+        if isinstance(self._apart, np.memmap) and self._apart.filename:
+            return arrays.read_rows(self._apart, part.first_row, stop)
+        return self._apart[part.first_row : stop]
+
+    def _read_second_file(self, table: Columns) -> tuple[list[Column], Labels]:
+        """With no usual name, the labels are the columns named as the outputs are, or all that are no id."""
+        given = self._reading
+        found = _find_labels(table, Reading(label=given.label, id=given.id, class_dim=given.class_dim))
+        if given.label is None and len(table.all) > 1 and table.headed:
+            outputs = self._output_names()
+            # pandas.get_dummies writes `species_cat`.
+            classes = [
+                each for each in table.all if outputs & {plain(each.name), plain(_after_prefix(each.name))}
+            ]
+            if len(classes) > 1 and set(found) <= set(classes):
+                found = classes
+            elif not found:
+                ids = {find_id(table, None), *(each for each in table.all if each.name == given.id)}
+                found = [
+                    each
+                    for each in table.all
+                    if each not in ids and not conventions.COUNTER.fullmatch(each.name)
+                ]
+                if len(found) != 1 and not (found and all(each.folded_head[0] in BOOLEANS for each in found)):
+                    raise no_label(table)
+        return found or table.all, self._read(found or table.all)
+
+    def _output_names(self) -> set[str]:
+        """The plain class names that the outputs could have: `cat` for a column of fractions, `p(cat)`."""
+        names = [*(self._columns.class_names or self._reading.classes or ())]
+        if self._columns.is_table and self._columns.headed:
+            names += [column.name for column in self._columns.all if column.has_fractions]
+        return {plain(name.replace(conventions.output_mark(name), "", 1)) for name in names}
+
+    def _read(self, found: list[Column]) -> Labels:
+        column = found[0]
+        table = column.table
+        if len(found) > 1:
+            marks = np.stack([each.booleans() for each in found], 1)
+            if not table.headed:
+                return marks
+            names = names_of(found)
+            names = (
+                names
+                if self._output_names().issuperset(map(plain, names))
+                else conventions.undecorated(names)
+            )
+            return cells.Categories(names, from_one_hot(marks, 1, table.first_row), one_hot=names)
+        if table.is_table:
+            if column.is_list and (
+                self._reading.class_dim is not None or np.size(cells.items(column.head[0])) > 1
+            ):
+                return cells.as_block(column.load(), column.name, table.first_row)
+        elif (values := column.load()).dtype.kind in "biuf":
+            return values
+        elif values.dtype.kind not in "US" or column.is_list:
+            raise ValueError(
+                f"the labels are {values.dtype} of shape {values.shape}, not numbers or a list of names"
+            )
+        return column.class_names()
 
 
-def read_names(columns: Columns, column: int) -> Categories:
-    """A column of class names. Of lists, the first of each."""
-    found = Categories.of(cells.first_items(columns.values(column)))
-    if missing := [code for code, name in enumerate(found.names) if name in MISSING]:
-        raise columns.bad_cell(column, np.isin(found.codes, missing), "a label")
-    return found
+def _after_prefix(name: str) -> str:
+    return re.split(r"[\W_]", name, maxsplit=1)[-1]
 
 
-def _name(columns: Columns, found: Sequence[int]) -> str | None:
-    """The value of --label that finds these columns."""
-    return comma_separated(columns.named(found)) if len(found) > 1 else columns.name(next(iter(found), None))
-
-
-def _find_labels(columns: Columns, reading: Reading) -> list[int]:
+def _find_labels(columns: Columns, reading: Reading) -> list[Column]:
     """The columns that --label names, or else the one with a usual name that is no class."""
-    if reading.label is not None:
-        is_one = reading.label in columns.names
-        return columns.find_ranges(
-            [reading.label] if is_one else next(csv.reader([reading.label], skipinitialspace=True)), "--label"
-        )
+    if (label := reading.label) is not None:
+        names = [label] if label in columns.names else next(csv.reader([label], skipinitialspace=True))
+        return columns.find(names or [label], "--label")
     if not columns.is_table and "labels" in columns.names:
-        return [columns.names.index("labels")]
+        return columns.find(["labels"], "--label")
     flagged = reading.column_names()
-    named = [
-        column
-        for column, name in enumerate(columns.names)
-        if name not in flagged and conventions.is_named(name, conventions.LABEL)
-    ]
+    named = [each for each in columns.all if each.name not in flagged and each.is_named(*conventions.LABEL)]
     # Beside `logits`, an array that cannot be read may be anything.
     if {"logits", "probs"} & set(columns.names):
-        named = list(filter(columns.is_readable, named))
-    # Lists are the labels of tokens, or else the best few classes.
-    flat = [column for column in named if not cells.is_list(columns.head(column))]
-    values = {column: [folded(text) for text in cells.as_text(columns.head(column))] for column in flat}
-    if reading.class_dim is None and flat:
-        named = [column for column in flat if not _is_class(columns, column, values)]
-    best = conventions.best_named(columns.names, named, conventions.LABEL)
+        named = [column for column in named if column.is_readable]
+    # Lists are one-hot rows, the labels of tokens, or else the best few classes.
+    values = {column: column.folded_head for column in named if not column.is_list}
+    if reading.class_dim is None and values:
+        named = [column for column in values if not _is_class(column, values)]
+    best = best_named(named, conventions.LABEL)
     if len(best) > 1:
-        names = columns.named(best)
-        raise ValueError(f"the {columns.noun}s {names} mean the same; pass {either('label', names)}")
-    if best and not conventions.is_named(columns.names[best[0]], conventions.LABEL[:1]):
-        chosen = values.get(best[0], [])
-        for rival, found in values.items():
-            if found != chosen and set(found) == set(chosen):
-                warn(
-                    f"the labels are read from {columns.names[best[0]]!r}, but {columns.names[rival]!r} has "
-                    "the same classes in other rows; if it is the truth, pass "
-                    + flags(label=columns.names[rival])
-                )
+        raise ValueError(
+            f"the {columns.noun}s {names_of(best)} mean the same; pass {either('label', names_of(best))}"
+        )
+    for rival in values if best and best[0] in values and not best[0].is_named(conventions.LABEL[0]) else ():
+        if values[rival] != values[best[0]] and set(values[rival]) == set(values[best[0]]):
+            warn(
+                f"the labels are read from {best[0].name!r}, but {rival.name!r} has the same classes in "
+                f"other rows; if it is the truth, pass {flags(label=rival.name)}"
+            )
     return best
 
 
-def _is_class(columns: Columns, column: int, values: dict[int, list[str]]) -> bool:
+def _is_class(column: Column, values: dict[Column, list[str]]) -> bool:
     """Whether a column with a label's name holds the outputs of a class that is called `true` or `gold`."""
-    name = columns.names[column]
-    head = columns.head(column)
-    if not cells.is_numeric(head) or "label" in name.lower():
+    if not column.is_numeric or "label" in column.name.lower():
         return False
-    is_a_label = any(folded(name) in found for other, found in values.items() if other != column)
+    is_a_label = any(folded(column.name) in found for other, found in values.items() if other != column)
     # Labels such as 0.5 and 1.5 repeat, and outputs do not.
-    return is_a_label or (
-        cells.has_fractions(head) and (len(values) > 1 or 2 * len(set(values[column])) > len(head))
-    )
-
-
-def _read_second_file(table: Columns, reading: Reading, outputs: set[str]) -> tuple[list[int], Labels]:
-    """With no usual name, the labels are the columns named as the `outputs` are, or all that are no id."""
-    found = _find_labels(table, Reading(label=reading.label, id=reading.id, class_dim=reading.class_dim))
-    # pandas.get_dummies writes `species_cat`.
-    classes = [
-        column
-        for column, name in enumerate(table.names)
-        if table.headed
-        and outputs & set(map(conventions.plain, (name, re.split(r"[\W_]", name, maxsplit=1)[-1])))
-    ]
-    if reading.label is None and len(classes) > 1 and set(found) <= set(classes):
-        found = classes
-    elif not found:
-        found = [*range(len(table.names))]
-        if table.headed and len(found) > 1:
-            ids = (reading.id, table.name(find_id(table, None, ())))
-            found = [
-                each
-                for each in found
-                if table.names[each] not in ids and not conventions.COUNTER.fullmatch(table.names[each])
-            ]
-        if len(found) != 1:
-            try:
-                return found, _read_labels(table, found, reading, outputs)
-            except ValueError as error:
-                raise ValueError(f"{no_label(table)} (read as one-hot labels, {error})") from error
-    return found, _read_labels(table, found, reading, outputs)
-
-
-def _output_names(columns: Columns, reading: Reading) -> set[str]:
-    """The plain class names that the outputs could have: `cat` for a column of fractions named `p(cat)`."""
-    names = [*(columns.class_names or reading.classes or ())]
-    if columns.is_table and columns.headed:
-        names += [name for each, name in enumerate(columns.names) if cells.has_fractions(columns.head(each))]
-    return {conventions.plain(name.replace(conventions.output_mark(name), "", 1)) for name in names}
-
-
-def _read_labels(columns: Columns, found: Sequence[int], reading: Reading, outputs: set[str]) -> Labels:
-    if len(found) != 1:
-        marks = np.stack([columns.booleans(column) for column in found], 1)
-        if not columns.headed:
-            return marks
-        names = columns.named(found)
-        if not outputs.issuperset(map(conventions.plain, names)):
-            names = conventions.undecorated(names)
-        return Categories(names, from_one_hot(marks, 1, columns.first_row), one_hot=names)
-    (column,) = found
-    values = columns.load(column)
-    head = columns.head(column)
-    if columns.is_table:
-        if cells.is_list(head) and (reading.class_dim is not None or np.size(cells.items(head[0])) > 1):
-            return cells.as_block(values, columns.names[column], columns.first_row)
-    elif values.dtype.kind in "biuf":
-        return values
-    elif values.dtype.kind not in "US" or head.ndim > 1:
-        raise ValueError(
-            f"the labels have dtype {values.dtype} and shape {values.shape}; they must be whole numbers, or "
-            "a list of class names"
-        )
-    return read_names(columns, column)
+    seldom_repeats = 2 * len(set(values[column])) > len(column.head)
+    return is_a_label or (column.has_fractions and (len(values) > 1 or seldom_repeats))

@@ -1,13 +1,11 @@
 """The errors for a file whose names do not settle the roles. None suggests a flag that is plainly wrong."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from socrates_fast.class_names import folded
 from socrates_fast.predictions import conventions
 from socrates_fast.predictions.formats import cells
-from socrates_fast.predictions.formats.columns import Columns
+from socrates_fast.predictions.formats.columns import Column, Columns, names_of
 from socrates_fast.predictions.messages import either, flags, listed
 
 _SAY_KIND = "with --kind logits or --kind probs"
@@ -15,20 +13,19 @@ _SAY_KIND = "with --kind logits or --kind probs"
 
 def no_label(columns: Columns) -> ValueError:
     """Suggest a column only if it alone names other columns, and is not the model's own prediction."""
-    heads = [columns.head(column) for column in range(len(columns.names))]
-    outputs = [
-        cells.as_numbers(head) for head in heads if cells.is_numeric(head) and cells.has_fractions(head)
-    ]
+    outputs = [cells.as_numbers(column.head) for column in columns.all if column.has_fractions]
     largest = np.argmax(outputs, 0).tolist() if len(set(map(len, outputs))) == 1 else []
     headers = "\n".join(map(folded, columns.names))
     fitting = []
-    for name, head in zip(columns.names, heads, strict=True):
-        if cells.is_list(head) or conventions.is_named(name, (*conventions.ROLES, ".*(pred|guess).*")):
-            continue
-        values = [folded(text) for text in cells.as_text(head)]
-        follows_outputs = len(set(zip(values, largest, strict=False))) == len(set(largest))
+    for column in columns.all:
+        values = (
+            []
+            if column.is_list or column.is_named(*conventions.ROLES, ".*(pred|guess).*")
+            else column.folded_head
+        )
+        follows_outputs = 0 < len(set(largest)) == len(set(zip(values, largest, strict=False)))
         if 1 < len(set(values)) < len(values) and all(value and value in headers for value in set(values)):
-            fitting += [name] * (not outputs or not follows_outputs)
+            fitting += [] if follows_outputs else [column.name]
     choice = flags(label=fitting[0] if len(fitting) == 1 else "NAME")
     hint = "; separate columns by commas, semicolons or tabs" * (len(columns.names) == 1)
     return ValueError(
@@ -38,23 +35,23 @@ def no_label(columns: Columns) -> ValueError:
 
 
 def no_kind(
-    columns: Columns, outputs: Sequence[int], prediction: int | None = None, confidence: int | None = None
+    outputs: list[Column], prediction: Column | None = None, confidence: Column | None = None
 ) -> ValueError:
-    names = listed(columns.named(outputs))
-    if not columns.is_table:
+    names = listed(names_of(outputs))
+    if not outputs[0].table.is_table:
         return ValueError(f"it has no array named 'logits' or 'probs'; say what {names} holds, {_SAY_KIND}")
     message = f"say what the outputs in {names} are, {_SAY_KIND}"
     if len(outputs) > 1:
         message += "; if those are not the classes, pass --classes NAME,NAME,... or --positive CLASS"
-    if prediction is not None:
-        message += f"; for accuracy alone, pass {flags(prediction=columns.names[prediction])}"
-    elif confidence is not None:
-        roles = flags(label="NAME", prediction="NAME", confidence=columns.names[confidence])
+    if prediction:
+        message += f"; for accuracy alone, pass {flags(prediction=prediction.name)}"
+    elif confidence:
+        roles = flags(label="NAME", prediction="NAME", confidence=confidence.name)
         message += f"; for a prediction and its confidence, pass {roles}"
     return ValueError(message)
 
 
-def no_outputs(columns: Columns, lists: Sequence[int]) -> ValueError:
+def no_outputs(columns: Columns, lists: list[Column]) -> ValueError:
     if not columns.is_table:
         return ValueError(
             f"it has no array named 'logits' or 'probs', only {listed(columns.names, 8)}; name the outputs "
@@ -64,14 +61,14 @@ def no_outputs(columns: Columns, lists: Sequence[int]) -> ValueError:
         f"its columns are {listed(columns.names, 8)}; besides the label it needs a column of numbers for "
         "each class, or 'pred_label' and 'confidence', or those that --prediction and --confidence name"
     )
-    firsts = {columns.names[each]: cells.as_objects(cells.items(columns.head(each)[0])) for each in lists}
-    if names := [name for name, first in firsts.items() if cells.has_fractions(first)]:
+    if names := [
+        each.name for each in lists if cells.has_fractions(cells.as_objects(cells.items(each.head[0])))
+    ]:
         message += f"; for a list of outputs in each row, pass {either('classes', names)}"
     return ValueError(f"{message}; for any other layout, write a .sql file that selects them")
 
 
-def one_column(columns: Columns, column: int, classes: Sequence[str], prediction: int | None) -> ValueError:
-    name = columns.names[column]
+def one_column(name: str, classes: list[str], prediction: Column | None) -> ValueError:
     likeliest_first = sorted(classes, key=folded, reverse=True) if len(classes) == 2 else ["CLASS"]
     message = (
         f"{repr(name) if name else 'it'} has one number a row, and outputs have one for each class, so two "
@@ -79,6 +76,6 @@ def one_column(columns: Columns, column: int, classes: Sequence[str], prediction
         + either("positive", likeliest_first)
     )
     if name:
-        predicted = "NAME" if prediction is None else columns.names[prediction]
+        predicted = prediction.name if prediction else "NAME"
         message += f"; if it is the predicted class's, pass {flags(prediction=predicted, confidence=name)}"
     return ValueError(message)

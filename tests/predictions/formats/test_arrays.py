@@ -105,7 +105,7 @@ def test_only_an_undeclared_idk_gets_a_warning(npz):
         ({"labels": np.array([0, -1, 0])}, "label -1 in row 1 is out of range"),
         ({"labels": np.array([0, 0.5, np.nan])}, "label 0.5 in row 1"),
         ({"idk": True}, "label 2 in row 2 is the idk column"),
-        ({"labels": np.eye(3) * [1, 0, 1]}, "row 1 have no ones; one-hot"),
+        ({"labels": np.eye(3) * [1, 0, 1]}, "one-hot labels in row 1 have no ones"),
         ({"labels": np.array(["a", "b", "c"])}, "no 'classes'"),
         ({"logits": None, "outputs": LOGITS}, "no array named 'logits' or 'probs'"),
         ({"logits": LOGITS[:, 0]}, "two for a binary model"),
