@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from socrates_kernels import gpu
 from socrates_kernels.gpu import shapes
 from socrates_kernels.gpu.launch import Kernel
-from socrates_kernels.interface import MEAN, Batch, LossSpec, ScoreSpec, Tally, count_rows, fresh_like
+from socrates_kernels.interface import MEAN, Batch, Drawn, LossSpec, ScoreSpec, Tally, count_rows, fresh_like
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -45,6 +45,17 @@ def cases(dtype):
     yield torch.empty(2, 21, 63, dtype=dtype), every
 
 
+def launch_for_a_head(kernels, logits, labels):
+    kernels.cap_logits(logits, 30.0)
+    drawn = Drawn(
+        torch.empty(len(labels), 8, dtype=torch.int32), torch.empty(len(labels), 8), torch.empty(len(labels))
+    )
+    for spec in (HARD, SOFT[0]):
+        saved = torch.empty(kernels.saved_size(len(labels), spec), dtype=torch.int32)
+        kernels.loss_backward(logits, saved, torch.ones(()), spec, logits, 30.0)
+        kernels.draw_gradient(logits, saved, torch.empty(len(labels)), spec, drawn)
+
+
 def launches(dtype):
     """One launch of each regime, recorded and not run, in a fixed order."""
     recorded = {}
@@ -63,6 +74,8 @@ def launches(dtype):
                 kernels.loss_backward(logits, saved, loss, spec, fresh_like(logits))
             kernels.read_mixed(logits, logits.shape[1] - 1)
             kernels.score_rows(logits, labels, ScoreSpec(True), tally, ["pnorm_key"])
+            if logits.is_contiguous() and logits.ndim == 2:
+                launch_for_a_head(kernels, logits, labels)
             if logits.ndim == 2:
                 kernels.softmax_backward(logits, kernels.softmax_forward(logits, 1.0), 1.0)
         for tile in shapes.SPANS:

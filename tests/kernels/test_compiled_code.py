@@ -13,7 +13,9 @@ OLD_TRITON = Path(sys.prefix) / "triton-3.6"  # `make test` puts it there.
 SM_90 = [("bfloat16", "installed"), ("float32", "3.6"), ("float32", "installed"), ("bfloat16", "3.6")]
 OTHER_TARGETS = [("sm_80", "float16"), ("gfx942", "bfloat16")]
 PLAIN_READERS = ("find_peaks", "pnorm_rows")
-SWEEPS = ("loss_gradient", "planar_gradient", "softmax_rows")
+SWEEPS = ("loss_gradient", "planar_gradient", "softmax_rows", "cap_rows")
+# These have no loop over the logits, or have others that gather single elements.
+NO_WIDE_LOOP = ("loss_gradient", "cap_rows", "draw_rows")
 
 
 def environment(triton):
@@ -55,7 +57,7 @@ def test_sm_90_has_no_spills_and_wide_accesses(dtype, triton):
     for code in wide:
         size = code["tile"]["pack"] * itemsize if code["tile"]["planar"] else 16
         assert code["widest_load"] >= size, code
-        assert code["narrowest_in_loops"] == size or code["kernel"] == "loss_gradient", code
+        assert code["narrowest_in_loops"] == size or code["kernel"] in NO_WIDE_LOOP, code
         assert code["widest_store"] == 16 or code["kernel"] not in SWEEPS, code
     # The same search must find narrow loads where the kernel reads an element at a time.
     assert {code["narrowest_in_loops"] for code in kernels if code["kernel"] in PLAIN_READERS} == {itemsize}

@@ -91,7 +91,7 @@ def test_no_launch_has_more_threads_than_hip_takes():
             return lambda first: grids.append((first, grid[0]))
 
     spec = LossSpec("focal", False, MEAN, -100)
-    plan = plans.plan_gradient((2**26 + 1, 33), (33, 1), (33, 1), 2, True, spec)
+    plan = plans.plan_gradient((2**26 + 1, 33), (33, 1), (33, 1), 2, True, spec, 0.0)
     assert plan.programs * plan.constants[0].warps * 64 > 2**32
     launch._run(Code(), plan.programs, ())
     assert max(size for _, size in grids) * 1024 < 2**32

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from socrates_kernels.gpu import plans, shapes
+from socrates_kernels.gpu.cap import cap_rows
 from socrates_kernels.gpu.commit import Counts, Results, average_spans, commit_loss
+from socrates_kernels.gpu.draw import SEGMENT, DrawnTensors, Sampling, draw_rows
 from socrates_kernels.gpu.forward import loss_rows
 from socrates_kernels.gpu.launch import INTERPRETED
 from socrates_kernels.gpu.mixed import find_peaks
@@ -19,9 +21,11 @@ from socrates_kernels.gpu.softmax import softmax_rows
 from socrates_kernels.gpu.split import WORDS_PER_PART, Parts, scan_parts
 from socrates_kernels.gpu.words import FACTOR_WORDS, PREDICTION, SCANNED_PER_ROW
 from socrates_kernels.interface import (
+    EXACT_ENTRIES,
     NONE,
     SUM,
     Batch,
+    Drawn,
     LossSpec,
     Mixed,
     Pending,
@@ -80,14 +84,34 @@ class GpuKernels:
         return None
 
     def loss_backward(
-        self, logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec, out: Tensor
+        self, logits: Tensor, saved: Tensor, upstream: Tensor, spec: LossSpec, out: Tensor, cap: float = 0.0
     ) -> None:
         aligned = not (logits.data_ptr() | out.data_ptr() | saved.data_ptr()) % 16
         kernel, programs, constants, sweep = plan_gradient(
-            logits.shape, logits.stride(), out.stride(), logits.itemsize, aligned, spec
+            logits.shape, logits.stride(), out.stride(), logits.itemsize, aligned, spec, cap
         )
         upstream_stride = upstream.stride(0) if upstream.ndim else 0
         kernel.launch(programs, constants, logits, out, sweep, saved, upstream, upstream_stride)
+
+    def cap_logits(self, logits: Tensor, cap: float) -> None:
+        layout = layout_of(logits.shape, logits.stride(), False)
+        tile = shapes.tile_for(shapes.GRADIENT, layout.classes, logits.itemsize, True)
+        blocks = ceil_div(layout.classes, tile.block or tile.slots)
+        cap_rows.launch(
+            ceil_div(layout.rows, tile.rows) * blocks, (tile,), logits, layout, blocks, float(cap)
+        )
+
+    def draw_gradient(
+        self, logits: Tensor, saved: Tensor, uniform: Tensor, spec: LossSpec, out: Drawn
+    ) -> None:
+        logits = logits if logits.stride(1) == 1 else logits.contiguous()
+        layout = layout_of(logits.shape, logits.stride(), spec.idk)
+        lines, _ = plans.saved_lines(spec)
+        segments = 1 + ceil_div(layout.classes, SEGMENT.value)
+        sums = logits.new_empty(layout.rows, segments, dtype=torch.float64)
+        sampling = Sampling(uniform, sums, segments, out.values.shape[1] - EXACT_ENTRIES)
+        constants = (shapes.DRAW.tile(logits.itemsize), lines.floor != 0)
+        draw_rows.launch(layout.rows, constants, logits, layout, saved, lines, sampling, DrawnTensors(*out))
 
     def softmax_forward(self, logits: Tensor, temperature: float) -> Tensor:
         return _softmax(logits, None, temperature)

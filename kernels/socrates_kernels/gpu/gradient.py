@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from socrates_kernels.gpu.arithmetic import INF, exp
-from socrates_kernels.gpu.launch import Int32, Kernel
+from socrates_kernels.gpu.cap import cap_derivative
+from socrates_kernels.gpu.launch import Float32, Int32, Kernel
 from socrates_kernels.gpu.planar import load_planes
 from socrates_kernels.gpu.rows import (
     Layout,
@@ -44,6 +45,7 @@ class Sweep(NamedTuple):
     lines: OptionalLines
     blocks: Int32
     width: Int32
+    cap: Float32
 
 
 class Saved(NamedTuple):
@@ -62,17 +64,18 @@ class Saved(NamedTuple):
 
 
 @triton.jit
-def _read_saved(
+def read_saved(
     saved: tl.tensor,
     upstream: tl.tensor,
-    sweep: Sweep,
+    rows: tl.tensor,
+    lines: OptionalLines,
     row: tl.tensor,
     TILE: tl.constexpr,
     SOFT: tl.constexpr,
 ) -> Saved:
-    words = Words(saved + FACTOR_WORDS + row, sweep.logits.rows, row >= 0)
-    lines = sweep.lines
-    factor = tl.load(upstream) * tl.load(saved).to(tl.float32, bitcast=True)
+    """Load what the forward pass saved for these rows, of `rows` in all."""
+    words = Words(saved + FACTOR_WORDS + row, rows, row >= 0)
+    factor = upstream * tl.load(saved).to(tl.float32, bitcast=True)
     floor = tl.full(row.shape, 0, tl.float32)
     at_other = floor
     at_rival = floor
@@ -97,7 +100,12 @@ def _read_saved(
 
 
 @triton.jit
-def _gradient_at(z: tl.tensor, column: tl.tensor, row: Saved, SOFT: tl.constexpr) -> tl.tensor:
+def _gradient_at(
+    z: tl.tensor, column: tl.tensor, row: Saved, SOFT: tl.constexpr, UNMASKED: tl.constexpr
+) -> tl.tensor:
+    """The gradient at real classes. With UNMASKED, z may hold the logits of ignored rows."""
+    if UNMASKED:
+        z = tl.where(row.scale != 0, z, -INF)
     values = row.scale * exp(z - row.peak)
     if SOFT:
         values -= row.floor
@@ -118,6 +126,7 @@ def loss_gradient(
     upstream_stride: tl.int64,
     TILE: tl.constexpr,
     SOFT: tl.constexpr,
+    CAPPED: tl.constexpr,
 ) -> None:
     """Write the gradient of rows. A program takes a block of their bodies, and the first also their edges."""
     layout = sweep.logits
@@ -127,22 +136,29 @@ def loss_gradient(
     source = row_address(logits, layout, row)
     out = row_address(gradient, sweep.gradient, row)
     body = body_of(out, layout.classes, TILE)
-    each = _read_saved(saved, upstream + row[:, None] * upstream_stride, sweep, row[:, None], TILE, SOFT)
-    # An ignored row may hold anything, so it is not read.
-    read = each.scale != 0
+    factor = tl.load(upstream + row[:, None] * upstream_stride)
+    each = read_saved(saved, factor, layout.rows, sweep.lines, row[:, None], TILE, SOFT)
+    # An ignored row may hold anything, so it is not read. A cap's derivative needs every logit.
+    read = live[:, None] if CAPPED else each.scale != 0
 
     if TILE.block > 0:
         offset = program % sweep.blocks * TILE.block + tl.arange(0, TILE.block)
         inside = live[:, None] & (offset[None, :] < body.length[:, None])
         z = load(body_address(source, body, offset, layout.stride, TILE.aligned), inside & read)
-        values = _gradient_at(z, body.start[:, None] + offset[None, :], each, SOFT)
+        values = _gradient_at(z, body.start[:, None] + offset[None, :], each, SOFT, CAPPED)
+        if CAPPED:
+            values *= cap_derivative(z, sweep.cap)
         store(body_address(out, body, offset, 1, True), values, inside)
     if program % sweep.blocks == 0:
         column = edge_column(tl.arange(0, TILE.slots)[None, :], body.start[:, None], body.length[:, None])
         on_edge = live[:, None] & (column < layout.classes + layout.idk)
         edge = load(source[:, None] + column.to(tl.int64) * layout.stride, on_edge & read)
-        edge = tl.where(column == layout.classes, each.at_idk, _gradient_at(edge, column, each, SOFT))
-        store(out[:, None] + column, edge, on_edge)
+        at_edge = tl.where(
+            column == layout.classes, each.at_idk, _gradient_at(edge, column, each, SOFT, CAPPED)
+        )
+        if CAPPED:
+            at_edge *= cap_derivative(edge, sweep.cap)
+        store(out[:, None] + column, at_edge, on_edge)
 
 
 @Kernel
@@ -156,14 +172,20 @@ def planar_gradient(
     upstream_stride: tl.int64,
     TILE: tl.constexpr,
     SOFT: tl.constexpr,
+    CAPPED: tl.constexpr,
 ) -> None:
-    """Write the gradient of planes. A program takes some planes of its rows, and the first also idk's."""
+    """Write the gradient of planes. A program takes some planes of its rows, and the first also idk's.
+
+    CAPPED is never set: only the rows of a head have a cap.
+    """
     layout = sweep.logits
     program = first_program + tl.num_programs(0) - 1 - tl.program_id(0)
     row, live = program_rows(program // sweep.blocks, layout.rows, TILE)
     source = row_address(logits, layout, row)
     out = row_address(gradient, sweep.gradient, row)
-    each = _read_saved(saved, upstream + row * upstream_stride, sweep, row, TILE, SOFT)
+    each = read_saved(
+        saved, tl.load(upstream + row * upstream_stride), layout.rows, sweep.lines, row, TILE, SOFT
+    )
 
     first = program % sweep.blocks * sweep.width
     if (first == 0) & (layout.idk != 0):
@@ -175,7 +197,7 @@ def planar_gradient(
         planes = load_planes(source, layout, first, TILE)
         for step in tl.static_range(tl.constexpr(TILE.block)):
             column = tl.full(row.shape, step, tl.int32) + first
-            values = _gradient_at(tl.where(each.scale != 0, planes[step], -INF), column, each, SOFT)
+            values = _gradient_at(planes[step], column, each, SOFT, True)
             address = packed_address(out, (first + step).to(tl.int64) * sweep.gradient.stride, TILE)
             store(address, values, live & (column < end))
         first += TILE.block

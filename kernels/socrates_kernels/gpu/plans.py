@@ -49,7 +49,7 @@ class GradientPlan(NamedTuple):
 
     kernel: Kernel
     programs: int
-    constants: tuple[Tile, bool]
+    constants: tuple[Tile, bool, bool]
     sweep: Sweep
 
 
@@ -155,12 +155,14 @@ def plan_loss(
 
 @lru_cache(_PLANS)
 def plan_gradient(
-    shape: Sizes, strides: Sizes, out_strides: Sizes, itemsize: int, aligned: bool, spec: LossSpec
+    shape: Sizes, strides: Sizes, out_strides: Sizes, itemsize: int, aligned: bool, spec: LossSpec, cap: float
 ) -> GradientPlan:
     """Plan a backward pass. `aligned` is whether all its tensors start at multiples of 16 bytes."""
     source = layout_of(shape, strides, spec.idk)
     out = layout_of(shape, out_strides, spec.idk)
     if out.stride != 1 or _is_planar(shape, strides):
+        if cap:
+            raise ValueError("a cap needs logits whose rows are contiguous")
         kernel = planar_gradient
         aligned_to = gcd(_planes_aligned_to(source, aligned), _planes_aligned_to(out, aligned))
         tile = shapes.PLANAR_GRADIENT.tile(itemsize, aligned_to)
@@ -173,7 +175,7 @@ def plan_gradient(
         tile = tile_for(shapes.GRADIENT, shape[1], itemsize, alike)
         width = tile.block or shape[1]
     lines, _ = saved_lines(spec)
-    sweep = Sweep(source, out, lines, ceil_div(source.classes, width), width)
+    sweep = Sweep(source, out, lines, ceil_div(source.classes, width) or 1, width, float(cap))
     return GradientPlan(
-        kernel, ceil_div(source.rows, tile.rows) * sweep.blocks, (tile, lines.floor != 0), sweep
+        kernel, ceil_div(source.rows, tile.rows) * sweep.blocks, (tile, lines.floor != 0, cap != 0), sweep
     )

@@ -67,6 +67,8 @@ GRADIENT = [
     Shape(4096, 4, 64, 4),
     Shape(MAX_COLUMNS, 1, 512, 4),
 ]
+# A program draws from one row.
+DRAW = Shape(MAX_COLUMNS, 1, 512, 8)
 # Wide rows that cannot be read 16 bytes at a time need a register for each address.
 STRIDED = Shape(MAX_COLUMNS, 8, 16, 4)
 
