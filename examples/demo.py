@@ -41,15 +41,15 @@ def main(run):
 
     print("\n2. Certify, on the validation images, when it may answer.")
     fit = command("threshold", run, "--risk", 0.05)
-    print(f"   It answers from a confidence of {fit['threshold']:.4f}, for {fit['coverage']:.2%} of them.")
+    print("   It answers at a confidence of {threshold:.4f} or more: {coverage:.2%} of them.".format_map(fit))
     print(f"   {fit['promise']}")
 
     print("\n3. Or certify a shortlist of digits for every image.")
     sets = command("threshold", run, "--miss", 0.1, "--out", run / "sets.json")
-    print(f"   It has {sets['mean_size']:.2f} digits on average, and just one for {sets['coverage']:.2%}.")
+    print("   Lists hold {mean_size:.2f} digits on average, and {coverage:.2%} hold one.".format_map(sets))
     print(f"   {sets['promise']}")
 
-    print("\n4. Check the first promise on the test images, which chose nothing.")
+    print("\n4. Check the first promise on the test images, which have played no part in it.")
     page = run / "report.html"
     found = command("evaluate", run, "--selector", run / "selector.json", "--html", page)
     audit = found["audit"]

@@ -154,6 +154,7 @@ def test_logits_of_views_compare_every_score(report, cli, tmp_path):
         ("p.npz --zoom 2", "confidence in (0, 1]"),
         ("x.npy --labels y.npy --chunked --bootstrap 9", "--exact"),
         ("x.npy --labels y.npy --kind probs --idk", "row 0"),
+        ("p.npz --html p.npz", "must end in .html"),
         (".", "not a run folder"),
     ],
 )

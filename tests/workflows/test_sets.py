@@ -60,8 +60,9 @@ def test_missed_frauds_violate_the_certificate(cli, data):
     logits, labels = data
     cli("threshold", "t.csv", *MISS, "--out", "s.json")
     write_table("later.csv", logits, labels.index_fill(0, torch.arange(150), 1))
-    status, out, err = cli("evaluate", "later.csv", "--selector", "s.json", "--json")
+    status, out, err = cli("evaluate", "later.csv", "--selector", "s.json", "--json", "--html", "a/p.html")
     assert (status, json.loads(out)["audit"]["status"]) == (1, "violated")
+    assert "above 5% for the true class fraud" in Path("a/p.html").read_text(encoding="utf-8")
     assert "the miss rate is above 5% for the true class fraud" in err
 
 
