@@ -21,11 +21,7 @@ CPP := $(wildcard kernels/socrates_kernels/cpu/*.h kernels/socrates_kernels/cpu/
 
 demo: RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 demo: .venv/installed
-	$(BIN)/python examples/smudged_digits.py runs/smudged-digits.npz
-	$(BIN)/socrates-fast train --data runs/smudged-digits.npz --out $(RUN) > /dev/null
-	$(BIN)/socrates-fast threshold $(RUN) --risk 0.05
-	$(BIN)/socrates-fast evaluate $(RUN) --selector $(RUN)/selector.json --profile --plots $(RUN)
-	@echo "The errors and the abstentions are on this sheet: $(RUN)/sheet.png"
+	@$(BIN)/python examples/demo.py $(RUN)
 
 test: .venv/installed-dev .venv/triton-3.6
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
