@@ -92,11 +92,13 @@ def simulate(source: Population, samples: int, targets: Sequence[float], fits: i
 
 def simulate_part(fits: int) -> None:
     ten = population([0.1] * 10, 2.5, (200_000, 1))
+    frauds = population([0.97, 0.03], 1.5, (500_000, 1))
     pixels = population([0.67, 0.3, 0.03], 1.8, (10_000, 100), tied=0.5)
     cases = [
         ("10 classes, pooled", ten, 1000, [0.1]),
         ("10 classes, by class", ten, 5000, [0.1] * 10),
-        ("3% frauds, by class", population([0.97, 0.03], 1.5, (500_000, 1)), 20_000, [0.1, 0.05]),
+        ("3% frauds, by class", frauds, 20_000, [0.1, 0.05]),
+        ("3% frauds, by class", frauds, 20_000, [0.05, 0.1]),
         ("Correlated pixels, pooled", pixels, 300, [0.05]),
         ("The same by class, one with 3% of the pixels", pixels, 600, [0.2] * 3),
         (
@@ -158,7 +160,7 @@ class _PeakMemory(threading.Thread):
             self.peak = max(self.peak, 1024 * int(kilobytes))
 
 
-def mapie_part(folder: Path, miss: float = 0.05, splits: int = 20) -> None:
+def mapie_part(folder: Path, miss: float = 0.05, splits: int = 100) -> None:
     """Fit on a random half and measure on the other. MAPIE gets the level that gives our measured miss."""
     from mapie.classification import SplitConformalClassifier
     from sklearn.base import BaseEstimator, ClassifierMixin
@@ -189,26 +191,16 @@ def mapie_part(folder: Path, miss: float = 0.05, splits: int = 20) -> None:
         peer = SplitConformalClassifier(Given().fit(probs, labels), levels, "lac", prefit=True)
         misses, sizes = measured(peer.conformalize(probs[fit], labels[fit]).predict_set(probs[test])[1])
         nearest = np.abs(misses - ours[0]).argmin()
-        return [
-            *ours,
-            misses[nearest],
-            sizes[nearest],
-            misses[-1],
-            sizes[-1],
-            ours[0] > miss,
-            misses[-1] > miss,
-        ]
+        return [*ours, misses[nearest], sizes[nearest], misses[-1], sizes[-1]]
 
     def row(path: Path) -> list[str]:
         given = load_predictions(path)
         probs = given.values / given.values.sum(1, keepdims=True, dtype=float)
         means = np.mean([split_figures(probs, given.labels, seed) for seed in range(splits)], 0)
         pairs = [f"{means[at + 1]:.3f} at {means[at]:.2%}" for at in (0, 2, 4)]
-        return [path.stem, *pairs, *(f"{share * splits:.0f} of {splits}" for share in means[6:])]
+        return [path.stem, *pairs]
 
-    header = (
-        f"Predictions | Ours | MAPIE, same miss | MAPIE, asked for {miss:.0%} | Ours over it | MAPIE over it"
-    )
+    header = f"Predictions | Ours | MAPIE, same miss | MAPIE, asked for {miss:.0%}"
     print_table(header, map(row, sorted(folder.glob("*.npz"))))
 
 

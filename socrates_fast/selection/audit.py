@@ -76,7 +76,7 @@ class Audit:
         coverage: `accepted / n`.
         risk: `errors / accepted`, or None if no row is accepted.
         interval: The 95% interval of `risk`.
-        error_rate: The error rate among all rows, accepted or not.
+        error_rate: The error rate of the model's own predictions on all rows, accepted or not.
         target_risk: The certified risk, or None if the selector has none. Of targets by class, the largest.
         fitted_coverage: The coverage on the fitting rows.
         violated: Whether `status` is "violated", or None where that is None.
@@ -135,7 +135,8 @@ class Audit:
         targets = {each.target for each in classes} or {pooled}
         target = f"{100 * (targets.pop() or 0):g}%" if len(targets) == 1 else "its target"
         if self.status == "holds":
-            return f"The certificate holds: the {rate} is within {target}{' in every class' * bool(classes)}."
+            every = "every class" if classes == self.classes else "every certified class"
+            return f"The certificate holds: the {rate} is within {target}{f' in {every}' * bool(classes)}."
         if self.status == "violated":
             return f"The certificate is violated: the {rate} is above {target}{self._naming(classes)}."
         above = [each for each in classes if (getattr(each, field) or 0) > (each.target or 0)]

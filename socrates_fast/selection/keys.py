@@ -51,16 +51,20 @@ def portable_scores(
     return scanned
 
 
-def class_keys(values: Tensor, scanned: Scores, *, idk: bool, kind: Kind, temperature: float) -> Tensor:
-    """Return the log-odds of every real class, over the last dimension, given the rows' scores."""
-    real = widened(values[..., :-1] if idk else values)
-    real = real.log() if kind == "probs" else real
+def class_keys(
+    values: Tensor, label: Tensor | None, scanned: Scores, *, kind: Kind, temperature: float
+) -> Tensor:
+    """Return the log-odds of every class on the last dimension, or of `label`, given the rows' scores."""
     prediction = scanned.prediction[..., None]
     top_key = scanned.confidence_key[..., None]
-    shifted = (real - real.gather(-1, prediction)) / temperature
+    own = widened(values if label is None else values.gather(-1, label))
+    top = widened(values.gather(-1, prediction))
+    shifted = (own.log() - top.log() if kind == "probs" else own - top) / temperature
     # Taking a class from the sum leaves at least the largest's 1, so only for the largest does it cancel.
-    others = 1 + (-top_key).exp() - shifted.exp()
-    return (shifted - others.log()).scatter(-1, prediction, top_key)
+    keys = shifted - (1 + (-top_key).exp() - shifted.exp()).log()
+    return (
+        keys.scatter(-1, prediction, top_key) if label is None else keys.where(label != prediction, top_key)
+    )
 
 
 def _pnorm_key(shifted: Tensor, is_top: Tensor) -> Tensor:

@@ -41,7 +41,8 @@ class Outcomes:
 
     The fields after `correct` are None where they are not known. `accepted` is filled in by `decided_by`, and
     `unseen` marks the rows of a class that the model lacks. Prediction sets also keep each row's true
-    `label`, the `size` of its set, and whether that `missed` the label.
+    `label`, the `size` of its set, whether that `missed` the label, and `likeliest_is_right`, since
+    their `prediction` need not be the likeliest class.
     """
 
     key: np.ndarray
@@ -53,6 +54,7 @@ class Outcomes:
     label: Any = None
     size: Any = None
     missed: Any = None
+    likeliest_is_right: Any = None
 
     @classmethod
     def from_keys(cls, key: Array, correct: Array, name: str = "key") -> Self:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from socrates_fast import storage
 from socrates_fast.backends import Backend
-from socrates_fast.metrics import Array, Kind
+from socrates_fast.metrics import Array, Kind, Scores
 from socrates_fast.selection import stored
 from socrates_fast.selection.audit import list_classes
 from socrates_fast.selection.base import BaseSelector, Decision
@@ -127,11 +127,12 @@ class SetSelector(BaseSelector):
         tuning = tune(held_out, "confidence", temperature_to_tune(temperature, fit_temperature), backend)
         selector.temperature = float(tuning.temperature)
 
-        true_keys = _TrueKeyCollector(selector, backend).add(held_out, tuning.untouched).outcomes()
+        collector = _TrueKeyCollector("confidence", selector.temperature, backend)
+        true_keys = collector.add(held_out, tuning.untouched).outcomes()
         names = [selector.class_name(label) for label in range(count)] if per_class else None
         groups = true_keys.split(true_keys.label, count) if per_class else [true_keys]
         keys = set_thresholds(groups, targets, delta, names)
-        del true_keys, groups
+        del collector, true_keys, groups
         selector.threshold_key = min(keys)
         selector.class_keys = [*keys] if per_class else None
         _warn_of_full_sets(keys, names)
@@ -196,8 +197,12 @@ class SetSelector(BaseSelector):
         """The sets and every class's key, with the classes last, and the likeliest class."""
         rows = self._rows(logits)
         scanned = portable_scores(rows, idk=self.idk, kind=self.kind, temperature=self.temperature)
-        keys = class_keys(rows, scanned, idk=self.idk, kind=self.kind, temperature=self.temperature)
+        keys = self._keys(rows, scanned)
         return self._members(keys) & is_sound(rows, self.kind)[..., None], keys, scanned.prediction
+
+    def _keys(self, rows: Tensor, scanned: Scores) -> Tensor:
+        real = rows[..., :-1] if self.idk else rows
+        return class_keys(real, None, scanned, kind=self.kind, temperature=self.temperature)
 
     def _members(self, keys: Tensor) -> Tensor:
         return keys >= (self._table(keys) if self.per_class else self.threshold_key)
@@ -231,36 +236,30 @@ class _SetCollector(OutcomeCollector):
         self.selector = selector
 
     def fields(self, held_out: HeldOut, piece: Piece) -> dict[str, np.ndarray]:
-        scanned, keys = self.scan(held_out, piece)
-        members = self.selector._members(keys)
+        scanned = held_out.scores(piece, [], self.temperature, self.backend)
+        members = self.selector._members(self.selector._keys(piece.outputs, scanned))
         label, size = _label_and_size(members, scanned.prediction)
         fields = row_fields(scanned.confidence_key, label, piece)
         fields |= {"size": size.cpu().numpy(), "accepted": (size == 1).cpu().numpy()}
         if piece.labels is None:
             return fields
         known = piece.labels < held_out.classes
-        return fields | {"label": piece.labels, "missed": ~(known & _at(members, piece.labels * known))}
-
-    def scan(self, held_out: HeldOut, piece: Piece) -> tuple[Any, Tensor]:
-        """The kernels' scores, which check the rows too, and every class's key."""
-        scanned = held_out.scores(piece, [], self.temperature, self.backend)
-        options: dict[str, Any] = {"idk": held_out.idk, "kind": held_out.kind}
-        return scanned, class_keys(piece.outputs, scanned, temperature=self.temperature, **options)
+        found = members.gather(1, torch.tensor(piece.labels * known, device=members.device)[:, None])
+        fields["missed"] = ~(known & found[:, 0].cpu().numpy())
+        fields["likeliest_is_right"] = scanned.prediction.cpu().numpy() == piece.labels
+        return fields | {"label": piece.labels}
 
 
-class _TrueKeyCollector(_SetCollector):
+class _TrueKeyCollector(OutcomeCollector):
     """Keeps each row's label, and the key of that class."""
 
     def fields(self, held_out: HeldOut, piece: Piece) -> dict[str, np.ndarray]:
         if piece.labels is None:
             raise ValueError("a selector is fitted on labels, and these are None")
-        scanned, keys = self.scan(held_out, piece)
-        correct = scanned.prediction.cpu().numpy() == piece.labels
-        return {"key": _at(keys, piece.labels), "correct": correct, "label": piece.labels}
-
-
-def _at(rows: Tensor, columns: np.ndarray) -> np.ndarray:
-    return rows.gather(1, torch.tensor(columns, device=rows.device)[:, None])[:, 0].cpu().numpy()
+        scanned = held_out.scores(piece, [], self.temperature, self.backend)
+        label = torch.tensor(piece.labels, device=piece.outputs.device)[:, None]
+        keys = class_keys(piece.outputs, label, scanned, kind=held_out.kind, temperature=self.temperature)
+        return row_fields(keys[:, 0], scanned.prediction, piece) | {"label": piece.labels}
 
 
 def _label_and_size(members: Tensor, prediction: Tensor) -> tuple[Tensor, Tensor]:

@@ -210,6 +210,7 @@ def test_an_audit_tests_each_true_class_against_its_target():
     audit = selector.audit(logits, labels)
     assert [audit.violated, *(each.violated for each in audit.classes)] == [True, False, True, False]
     assert "the miss rate is above 10% for the true class fraud" in str(audit)
+    assert audit.error_rate == (logits[:, :3].argmax(1) != labels).sum().item() / 4000
     unlabelled = selector.audit(logits)
     assert (unlabelled.status, unlabelled.miss, unlabelled.mean_size) == (None, None, audit.mean_size)
 

@@ -40,6 +40,7 @@ def audit_decisions(
     target = None if fitted is None else fitted.target
     of_sets = decided.size is not None
     by_true_class = of_sets and labelled
+    plainly_right = decided.likeliest_is_right if by_true_class else decided.correct
     risk = risk_of(decided)
     classes = None if decided.prediction is None else _audit_classes(decided, certificate, names, labelled)
     status: Status | None = None
@@ -52,7 +53,7 @@ def audit_decisions(
         **_figures(decided, labelled, status),
         samples=decided.samples.total if decided.samples else None,
         interval=risk.interval(_INTERVAL_TAIL) if labelled and risk.trials.any() else None,
-        error_rate=int(np.count_nonzero(~decided.correct)) / len(decided) if labelled else None,
+        error_rate=int(np.count_nonzero(~plainly_right)) / len(decided) if labelled else None,
         target_risk=None if of_sets else target,
         fitted_coverage=None if fitted is None else fitted.coverage,
         shifted=None if fitted is None else _shifted(coverage_of(decided), fitted, certificate.class_fits),
@@ -67,10 +68,13 @@ def audit_decisions(
 def _audit_classes(
     decided: Outcomes, certificate: Certificate, names: Sequence[str | None], labelled: bool
 ) -> list[ClassAudit]:
-    by = decided.label if labelled and decided.size is not None else decided.prediction
+    of_sets = decided.size is not None
+    by = decided.label if of_sets and labelled else decided.prediction
+    # The targets of sets are for true classes, which are unknown without labels.
+    targets = None if of_sets and not labelled else certificate.class_targets
     classes = []
     for label, (name, group) in enumerate(zip(names, decided.split(by, len(names)), strict=True)):
-        target = certificate.class_targets[label] if certificate.class_targets else None
+        target = targets[label] if targets else None
         status = None
         if labelled and target is not None:
             status = _status(group, target, ALARM_LEVEL / len(names), certificate.max_positions)
