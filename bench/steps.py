@@ -1,4 +1,4 @@
-"""A whole training step of three examples, beside the same step with cross-entropy and no idk output.
+"""A whole training step of three models, beside the unfused step with cross-entropy and no idk output.
 
     python -m bench.steps [--only segmentation] [--out bench/results/steps.json]
 
@@ -8,7 +8,6 @@ the peak of everything else. The language model is downloaded.
 
 import argparse
 import re
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
@@ -40,75 +39,79 @@ class Step(NamedTuple):
         return sum(each.nbytes for each in (*self.model.parameters(), *state) if isinstance(each, Tensor))
 
 
-def segmentation_step(flags: list[str], fused: bool, device: torch.device) -> tuple[str, Step]:
+# The head of each contender: None for plain PyTorch, and else the options of the fused one.
+HEADS = {"cross_entropy": None, "fused": {}, "drawn": {"draws": 256}}
+
+
+def segmentation_step(flags: list[str], head: dict | None, device: torch.device) -> tuple[str, Step]:
     options = segmentation.parse(flags)
     images, labels = (each.to(device) for each in segmentation.mosaics(options.batch_size, options).tensors)
-    model, optimizer = segmentation.build(options.classes + fused)
+    model, optimizer = segmentation.build(options.classes + (head is not None))
     model.to(device)
-    criterion = segmentation.make_criterion(options.images)
+    criterion = sf.SocratesLoss(options.images, ignore_index=segmentation.UNLABELLED)
     index = torch.arange(len(images), device=device)
 
     def loss() -> Tensor:
-        if fused:
-            return criterion(model(images)["out"], labels, index)
-        return F.cross_entropy(model(images)["out"], labels, ignore_index=segmentation.UNLABELLED)
+        if head is None:
+            return F.cross_entropy(model(images)["out"], labels, ignore_index=segmentation.UNLABELLED)
+        return criterion.upsampled(segmentation.coarse_logits(model, images), labels, index)
 
     title = f"LR-ASPP, {options.classes} classes, {len(images)} images of {options.side}×{options.side}"
     return title, Step(model, optimizer, lambda: loss().backward())
 
 
-def many_classes_step(flags: list[str], fused: bool, device: torch.device) -> tuple[str, Step]:
+def many_classes_step(flags: list[str], head: dict | None, device: torch.device) -> tuple[str, Step]:
     options = many_classes.parse(flags)
     inputs, labels = (each.to(device) for each in many_classes.points(options.batch_size, options).tensors)
-    model, optimizer = many_classes.build(options.classes + fused)
-    head = model.to(device).head
+    model, optimizer = many_classes.build(options.classes + (head is not None))
+    layer = model.to(device).head
     criterion = sf.SocratesLoss(options.samples)
     index = torch.randperm(options.samples, device=device)[: len(inputs)]
 
     def loss() -> Tensor:
-        if fused:
-            return criterion.linear(model.encoder(inputs), head.weight, labels, index, bias=head.bias)
-        return F.cross_entropy(head(model.encoder(inputs)), labels)
+        if head is None:
+            return F.cross_entropy(layer(model.encoder(inputs)), labels)
+        return criterion.linear(model.encoder(inputs), layer.weight, labels, index, bias=layer.bias, **head)
 
     title = f"A small encoder, {options.classes:,} classes, batch {len(inputs):,}"
     return title, Step(model, optimizer, lambda: loss().backward())
 
 
-def language_model_step(flags: list[str], fused: bool, device: torch.device) -> tuple[str, Step]:
-    from transformers import AutoModelForCausalLM, Trainer
+def language_model_step(flags: list[str], head: dict | None, device: torch.device) -> tuple[str, Step]:
+    from transformers import AutoModelForCausalLM
 
-    from examples import language_model
-    from socrates_fast.integrations.huggingface import SocratesTrainer, add_idk_label
+    from socrates_fast.integrations.huggingface import add_idk_label, fuse_head
 
-    with tempfile.TemporaryDirectory() as folder:
-        options = language_model.parse(["no text", "--out", folder, *flags])
-        model = AutoModelForCausalLM.from_pretrained(options.model)
-        tokens = torch.randint(model.config.vocab_size, (options.batch_size, options.length))
-        arguments = language_model.training_arguments(options, use_cpu=device.type == "cpu")
-        if fused:
-            trainer = SocratesTrainer(add_idk_label(model), arguments, criterion=sf.SocratesLoss(None))
-        else:
-            trainer = Trainer(model, arguments)
-    [batch], counted = trainer.get_batch_samples(iter([{"input_ids": tokens, "labels": tokens}]), 1, device)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--batch-size", type=int, default=4)
+    parser.add_argument("--length", type=int, default=256)
+    options = parser.parse_args(flags)
+    model = AutoModelForCausalLM.from_pretrained(options.model).to(device).train()
+    tokens = torch.randint(model.config.vocab_size, (options.batch_size, options.length), device=device)
+    if head is not None:
+        fuse_head(add_idk_label(model), sf.SocratesLoss(None), **head)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     title = f"{Path(options.model).name}, {options.batch_size}×{options.length} tokens"
     return title, Step(
-        model, trainer.create_optimizer(), lambda: trainer.training_step(model, batch, counted)
+        model, optimizer, lambda: model(tokens, labels=tokens, use_cache=False).loss.backward()
     )
 
 
 EXAMPLES = {
-    "many_classes": many_classes_step,
-    "segmentation": segmentation_step,
-    "language_model": language_model_step,
+    "many_classes": (many_classes_step, list(HEADS)),
+    "segmentation": (segmentation_step, ["cross_entropy", "fused"]),
+    "language_model": (language_model_step, list(HEADS)),
 }
 
 
 def measure(example: str, flags: list[str], device: torch.device, rounds: int) -> dict:
+    make_step, contenders = EXAMPLES[example]
     steps = {}
     peaks = {}
-    for name in ("fused", "cross_entropy"):
+    for name in contenders:
         torch.manual_seed(0)
-        title, step = EXAMPLES[example](flags, name == "fused", device)
+        title, step = make_step(flags, HEADS[name], device)
         step()
         peak = benchmarking.peak_memory(step, device)
         peaks[name] = None if peak is None else peak + step.lasting_bytes()
@@ -140,7 +143,7 @@ def main(arguments: list[str] | None = None) -> None:
         case = measure(example, options.flags, device, options.rounds)
         print(case["title"])
         for name, seconds in case["seconds"].items():
-            ratio = multiple(seconds / case["seconds"]["fused"])
+            ratio = multiple(case["seconds"]["cross_entropy"] / seconds)
             print(f"  {name:14}{duration(seconds):>9}{ratio:>8}{megabytes(case['peak_bytes'][name]):>11}")
         stored.add(example, case)
 

@@ -1,6 +1,6 @@
 """100,000 classes on a small encoder. The head and the loss run together, and the logits never exist whole.
 
-python examples/many_classes.py
+python examples/many_classes.py [--draws 256]
 """
 
 from argparse import ArgumentParser
@@ -21,6 +21,7 @@ def parse(arguments=None):
     parser.add_argument("--batch-size", type=int, default=1024)
     parser.add_argument("--samples", type=int, default=100_000)
     parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--draws", type=int, help="sample each row's gradient; by default it is exact")
     return parser.parse_args(arguments)
 
 
@@ -46,7 +47,8 @@ def main(arguments=None):
     loader = DataLoader(sf.WithIndex(points(options.samples, options)), options.batch_size, shuffle=True)
     for epoch in range(options.epochs):
         for inputs, labels, index in loader:
-            loss = criterion.linear(model.encoder(inputs), head.weight, labels, index, bias=head.bias)
+            hidden = model.encoder(inputs)
+            loss = criterion.linear(hidden, head.weight, labels, index, bias=head.bias, draws=options.draws)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -39,21 +39,20 @@ def build(outputs):
     return model, torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
 
 
-def make_criterion(samples):
-    # The pixels of an image share one running target. The gradient may take the logits' memory, because
-    # nothing else reads them.
-    return sf.SocratesLoss(samples, ignore_index=UNLABELLED, overwrite=True)
+def coarse_logits(model, images):
+    """The model's forward pass without its last step, which enlarges these eightfold."""
+    return model.classifier(model.backbone(images))
 
 
 def main(arguments=None):
     options = parse(arguments)
     torch.manual_seed(0)
     model, optimizer = build(options.classes + 1)
-    criterion = make_criterion(options.images)
+    criterion = sf.SocratesLoss(options.images, ignore_index=UNLABELLED)  # A running target for each image.
     loader = DataLoader(sf.WithIndex(mosaics(options.images, options)), options.batch_size, shuffle=True)
     for epoch in range(options.epochs):
         for images, labels, index in loader:
-            loss = criterion(model(images)["out"], labels, index)  # (N, C + 1, H, W) and (N, H, W)
+            loss = criterion.upsampled(coarse_logits(model, images), labels, index)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -64,7 +63,7 @@ def main(arguments=None):
     meter = sf.Meter(idk=True, ignore_index=UNLABELLED)
     with torch.no_grad():
         for images, labels in DataLoader(mosaics(16, options), options.batch_size):
-            meter.update(model(images)["out"], labels)
+            meter.update_upsampled(coarse_logits(model, images), labels)
     report = meter.compute()
     print(report)
     return report
