@@ -47,6 +47,7 @@ def write_page(evaluation: "Evaluation", path: str | Path) -> Path:
     environment.filters |= {"share": _share, "target": _target, "commas": "{:,}".format, "url": _image_url}
     report = evaluation.report
     answers = tables.count_answers(evaluation)
+    true_classes = [] if answers is None else tables.true_classes(answers)
     html = environment.get_template("page.html").render(
         evaluation=evaluation,
         selector=evaluation.selector,
@@ -57,7 +58,8 @@ def write_page(evaluation: "Evaluation", path: str | Path) -> Path:
         curve=charts.curve_of(evaluation),
         reliability=charts.reliability_of(report.calibration) if isinstance(report, Report) else None,
         matrix=answers and tables.matrix_of(answers),
-        true_classes=answers and tables.true_classes(answers),
+        true_classes=true_classes,
+        weakest=tables.weakest_class(true_classes),
         audited_classes=tables.audited_classes(evaluation),
         sheet=evaluation.sheet_sections(),
         scores=SCORES,

@@ -122,6 +122,19 @@ def true_classes(answers: Answers) -> list[TrueClass]:
     )
 
 
+def weakest_class(classes: list[TrueClass]) -> TrueClass | None:
+    """Return the first known class that is mistaken so much more often than the rest that it needs saying."""
+    known = [each for each in classes if each.name is not None]
+    n = sum(each.outcome.n for each in known)
+    wrong = sum(each.outcome.wrong or 0 for each in known)
+    for each in known:
+        own = each.outcome.wrong or 0
+        elsewhere = (wrong - own) / max(n - each.outcome.n, 1)
+        if own >= 10 and each.outcome.n < n and own / each.outcome.n >= max(0.1, 3 * elsewhere):
+            return each
+    return None
+
+
 def audited_classes(evaluation: "Evaluation") -> list[ClassAudit]:
     """Return the audit's classes that have rows or a target: any violated first, then by their errors."""
     classes = () if evaluation.audit is None else evaluation.audit.classes or ()
