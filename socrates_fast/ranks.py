@@ -1,5 +1,6 @@
-"""What the running targets and the meter need of `torch.distributed`."""
+"""Helpers around `torch.distributed`, for the running targets and the meter."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,13 +9,23 @@ from torch import Tensor
 
 
 def world_size(group: Any) -> int:
-    """The number of ranks in `group`; 1 outside a distributed run."""
+    """Return the number of ranks in `group`, or 1 outside a distributed run."""
     return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
 
 
 def sendable(tensor: Tensor, group: Any) -> Tensor:
-    """`tensor` on a kind of device that every rank of `group` agrees on, even one that has seen no batch."""
+    """Move `tensor` to a kind of device that all ranks of `group` agree on, even one that saw no batch."""
     # With no backend named, `get_backend` says "undefined", whereas the configuration lists the devices.
     if "cpu:" in dist.get_backend_config(group):
         return tensor.cpu()
     return tensor.to(torch.accelerator.current_accelerator()) if tensor.is_cpu else tensor
+
+
+def is_dtensor(value: object) -> bool:
+    """Tell a `DTensor` without importing its class, which takes a second."""
+    return type(value) is not Tensor and hasattr(value, "device_mesh") and isinstance(value, Tensor)
+
+
+def members(ranks: Iterable[int], group: Any) -> list[int]:
+    """Return those of the global `ranks` that are in `group`, in order."""
+    return sorted(set(ranks) & set(dist.get_process_group_ranks(group or dist.group.WORLD)))

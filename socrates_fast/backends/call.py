@@ -20,7 +20,7 @@ CALL_SCHEMA = (
 class Call(NamedTuple):
     """What a forward pass takes beside the logits. `positions` is the labels' shape, for messages."""
 
-    backend: str
+    backend: Any  # Its name; or for sharded classes, which no registered op takes, its kernels.
     batch: Batch
     positions: Sequence[int]
     tally: Tally | None

@@ -18,7 +18,7 @@ from socrates_fast.heads.upsampled import Upsampled
 from socrates_fast.torch_private import is_tracing
 from socrates_kernels.interface import NONE, Batch, LossSpec
 
-_SCHEMA_TYPES = {
+_SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     torch.dtype: "ScalarType",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from socrates_fast.backends import Backend, Resolved, resolve
 from socrates_fast.torch_private import has_own_memory
-from socrates_kernels.interface import Kernels
+from socrates_kernels.interface import Kernels, Shard
 
 
 class Chunk(NamedTuple):
@@ -65,6 +65,12 @@ def backend_of(head: Head, backend: Backend) -> Resolved:
     return (
         "reference" if 0 in head.shape else resolve(backend, head.sources[0].new_empty(0, dtype=head.dtype))
     )
+
+
+def shard_of(kernels: Kernels, head: Head, idk: bool = False) -> Shard:
+    """Which columns of the whole row the head makes: all, unless the kernels are those of a shard."""
+    columns = head.shape[head.class_dim]
+    return getattr(kernels, "shard", None) or Shard(0, columns, columns, idk)
 
 
 def sum_dtype(head: Head) -> torch.dtype:

@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from socrates_fast.heads.head import Chunk, Gradients, check_source, even_slices
+from socrates_fast.heads.head import Chunk, Gradients, check_source, even_slices, shard_of
 from socrates_kernels.interface import Kernels
 
 # At 50,000 classes this is 512 float32 rows. Half as many make the products up to a third slower.
@@ -53,8 +53,10 @@ class Linear:
         kept = _counted_rows(labels, ignore_index)
         total = len(hidden if kept is None else kept)
         # Each chunk passes over the weight and its gradient, so a large weight earns a quarter of the latter.
-        budget = max(CHUNK_BYTES, weight.numel())
-        parts = even_slices(total, budget // (len(weight) * self.dtype.itemsize))
+        # All shards of a weight must cut the same chunks, so the widest decides.
+        columns = shard_of(kernels, self).width
+        budget = max(CHUNK_BYTES, columns * weight.shape[1])
+        parts = even_slices(total, budget // (columns * self.dtype.itemsize))
         if gradients is not None and (kept is not None or not parts):
             for gradient in gradients[:1] if parts else gradients:
                 gradient.zero_()
@@ -134,7 +136,7 @@ def _counted_rows(labels: Tensor, ignore_index: int | None) -> Tensor | None:
 def _blocks(weight: Tensor, most: int) -> list[slice]:
     """The classes, for one product each. In half precision: aligned blocks of about `most`, then the rest."""
     classes = len(weight)
-    if weight.element_size() > 2:
+    if weight.element_size() > 2 or not classes:
         return [slice(0, classes)]
     aligned = classes // ALIGNMENT
     whole = [slice(ALIGNMENT * x.start, ALIGNMENT * x.stop) for x in even_slices(aligned, most // ALIGNMENT)]

@@ -18,11 +18,21 @@ from torch import Tensor
 from socrates_fast.backends import kernels
 from socrates_fast.backends.call import Call, range_error, with_peaks
 from socrates_fast.heads.drawn import drawn_gradients
-from socrates_fast.heads.head import Chunk, Gradients, Head, sum_dtype
+from socrates_fast.heads.head import Chunk, Gradients, Head, shard_of, sum_dtype
 from socrates_fast.heads.linear import COLUMNS_PER_DRAW, Linear
 from socrates_fast.locks import lock_of
 from socrates_kernels import interface
-from socrates_kernels.interface import EXACT_ENTRIES, NONE, Batch, Drawn, LossSpec, OutOfRange, Pending, Tally
+from socrates_kernels.interface import (
+    EXACT_ENTRIES,
+    NONE,
+    Batch,
+    Drawn,
+    Kernels,
+    LossSpec,
+    OutOfRange,
+    Pending,
+    Tally,
+)
 
 Route = Literal["at once", "again", "drawn"]
 
@@ -78,17 +88,18 @@ def forward(head: Head, call: Call, plan: Plan) -> tuple[Tensor, ...]:
 
     No target moves and the tally gains nothing, unless every chunk proves valid.
     """
-    backend, batch, positions, tally, spec = call
-    classes = head.shape[head.class_dim] - spec.idk
+    _, batch, positions, tally, spec = call
+    backend = _kernels_of(call)
+    classes = shard_of(backend, head, spec.idk).classes
     if spec.mixed:
-        batch = with_peaks(kernels(backend), batch, classes)
+        batch = with_peaks(backend, batch, classes)
     try:
         interface.refuse_on_cpu(batch, spec, classes)
     except OutOfRange:
         raise range_error(batch, spec, classes, positions) from None
     waiting = None if tally is None else Tally.zeros(tally.words.device, tally.bins, tally.resolution, True)
     one = head.sources[0].new_ones((), dtype=sum_dtype(head))
-    own = _with_own_targets(batch, spec, classes)
+    own = with_own_targets(batch, spec, classes)
     kept = room_to_keep(head, batch, plan)
     if plan.route == "again" and own.targets is not None:
         kept[0].copy_(own.targets)
@@ -98,7 +109,7 @@ def forward(head: Head, call: Call, plan: Plan) -> tuple[Tensor, ...]:
     loss = torch.zeros_like(one)
     factor = one
     if len(pending.sums):
-        loss, factor = kernels(backend).commit(pending, batch, spec)
+        loss, factor = backend.commit(pending, batch, spec)
     if tally is not None and waiting is not None:
         waiting.words.mul_(~factor.isnan().to(waiting.words.device))
         with lock_of(tally):
@@ -109,24 +120,27 @@ def forward(head: Head, call: Call, plan: Plan) -> tuple[Tensor, ...]:
 
 def backward(head: Head, call: Call, plan: Plan, upstream: Tensor, kept: Sequence[Tensor]) -> Gradients:
     """The gradients by the routes "again" and "drawn". The call has the labels and the class weights."""
-    backend, batch, _, _, spec = call
-    classes = head.shape[head.class_dim] - spec.idk
+    _, batch, _, _, spec = call
+    backend = _kernels_of(call)
+    shard = shard_of(backend, head, spec.idk)
     if plan.route == "drawn":
-        smoothed = classes if spec.smoothing else 0
+        smoothed = shard.size - shard.has_idk if spec.smoothing else 0
         return drawn_gradients(cast(Linear, head), Drawn(*kept), upstream, smoothed, plan.wanted)
     batch = batch._replace(targets=kept[0] if kept[0].numel() else None)
     if spec.mixed:
-        batch = with_peaks(kernels(backend), batch, classes)
+        batch = with_peaks(backend, batch, shard.classes)
     gradients = room_for_gradients(head, plan.wanted)
     _run(head, call._replace(batch=batch), upstream, gradients)
     return gradients
 
 
 def count_rows(head: Head) -> int:
-    return math.prod(head.shape) // head.shape[head.class_dim]
+    sizes = list(head.shape)
+    del sizes[head.class_dim]
+    return math.prod(sizes)
 
 
-def _with_own_targets(batch: Batch, spec: LossSpec, classes: int) -> Batch:
+def with_own_targets(batch: Batch, spec: LossSpec, classes: int) -> Batch:
     """A copy of each row's target, and no index. A row whose index is out of range gets such a label."""
     if batch.targets is None or batch.index is None:
         return batch
@@ -138,12 +152,16 @@ def _with_own_targets(batch: Batch, spec: LossSpec, classes: int) -> Batch:
     return batch._replace(labels=labels, targets=before, index=None, span=1)
 
 
+def _kernels_of(call: Call) -> Kernels:
+    return kernels(call.backend) if isinstance(call.backend, str) else call.backend
+
+
 def _run(
     head: Head, call: Call, upstream: Tensor, to_fill: Gradients | Drawn | None
 ) -> tuple[Tensor, Pending]:
     """Returns the rows' losses, for the reduction NONE, and what awaits the commit."""
     _, batch, _, tally, spec = call
-    backend = kernels(call.backend)
+    backend = _kernels_of(call)
     rows = len(batch.labels)
     losses = upstream.new_zeros(rows if spec.reduction == NONE else 0)
     moved = upstream.new_full((0 if batch.targets is None else rows,), torch.nan)

@@ -15,6 +15,7 @@ from socrates_fast.losses.dispatch import MeterSink, fused_loss, head_loss
 from socrates_fast.losses.options import Options, make_spec, with_frozen_targets
 from socrates_fast.losses.prepare import check_logits
 from socrates_fast.losses.targets import RunningTargets
+from socrates_fast.ranks import is_dtensor
 from socrates_fast.reference.batch import Reduction
 from socrates_fast.torch_private import ModuleWithOwnState
 from socrates_kernels.interface import LossSpec
@@ -119,7 +120,9 @@ class Criterion(ModuleWithOwnState):
 
         Args:
             hidden: The layer's input, of shape (..., D).
-            weight: Its weight, of shape (C, D), with a row for idk if the loss has one.
+            weight: Its weight, of shape (C, D), with a row for idk if the loss has one. It may be a `DTensor`
+                that is `Shard(0)`, if `bias` is too and `hidden` is a `DTensor` replicated over those ranks.
+                The loss is then a replicated `DTensor`.
             labels: Class numbers of shape (...), or mixed labels of shape (..., C).
             index: Each row's running target: of shape (N,) for one a sample, as `WithIndex` gives it, or of
                 the labels' shape. Only a loss that stores targets reads it.
@@ -145,7 +148,13 @@ class Criterion(ModuleWithOwnState):
             >>> tokens = torch.randint(1000, (2, 7))
             >>> SocratesLoss(None).linear(hidden, head.weight, tokens, bias=head.bias).backward()
         """
-        head = checked_linear(hidden, weight, bias, scale, softcap, draws)
+        arguments = (hidden, weight, bias, scale, softcap, draws)
+        if is_dtensor(weight) or is_dtensor(hidden):
+            from socrates_fast.losses.sharded import linear_loss
+
+            targets, spec = self._step(hidden, index)
+            return linear_loss(arguments, labels, targets, index, spec, self._options, meter)
+        head = checked_linear(*arguments)
         targets, spec = self._step(hidden, index)
         return head_loss(head, labels, targets, index, spec, self._options, meter)
 
@@ -229,7 +238,7 @@ class Criterion(ModuleWithOwnState):
         if running.values.device != inputs.device:
             running.move_to(inputs.device)
         if isinstance(index, Tensor) and not is_compiling():
-            running.count(index.numel())
+            running.count(index.numel(), inputs)
         return running.values, self._spec
 
     def _make_specs(self) -> None:

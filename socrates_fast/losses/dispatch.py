@@ -1,5 +1,6 @@
 """The path that every loss takes: prepare the tensors, run a backend, and attach the result to the graph."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -16,6 +17,7 @@ from socrates_fast.losses import ops
 from socrates_fast.losses.autograd import AttachGradient, AttachSaved, stand_in_for
 from socrates_fast.losses.options import Options, with_frozen_targets
 from socrates_fast.losses.prepare import Layout, check_logits, needs_no_preparing, prepare
+from socrates_fast.ranks import is_dtensor
 from socrates_fast.rows import as_rows, positions_of
 from socrates_fast.torch_private import has_own_memory, is_tracing
 from socrates_kernels.interface import MAX_COLUMNS, NONE, Batch, LossSpec, OutOfRange, Tally
@@ -24,7 +26,9 @@ from socrates_kernels.interface import MAX_COLUMNS, NONE, Batch, LossSpec, OutOf
 class MeterSink(Protocol):
     """What a loss needs of a `Meter`."""
 
-    def tally_for_loss(self, device: torch.device, idk: bool, ignore_index: int | None = None) -> Tally: ...
+    def tally_for_loss(
+        self, device: torch.device, idk: bool, ignore_index: int | None = None, replicas: Sequence[int] = ()
+    ) -> Tally: ...
 
 
 def fused_loss(
@@ -37,6 +41,10 @@ def fused_loss(
     meter: MeterSink | None = None,
 ) -> Tensor:
     """The loss of logits that have passed `check_logits`, with contiguous targets."""
+    if type(logits) is not Tensor and is_dtensor(logits):
+        from socrates_fast.losses.sharded import logits_loss
+
+        return logits_loss(logits, labels, targets, index, spec, options, meter)
     shape = logits.shape
     device = logits.device
     backend = options.backend

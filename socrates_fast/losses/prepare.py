@@ -25,8 +25,6 @@ class Layout(NamedTuple):
 def check_logits(logits: Tensor) -> None:
     if not isinstance(logits, Tensor) or not logits.is_floating_point():
         raise TypeError(f"logits must be a floating-point tensor, not {_kind_of(logits)}")
-    if type(logits) is not Tensor and hasattr(logits, "to_local"):
-        raise TypeError("logits are a DTensor; pass logits.to_local(), with every class on each rank")
 
 
 def needs_no_preparing(

@@ -8,6 +8,7 @@ from torch import Tensor
 from socrates_fast.backends import Backend, kernels, resolve_rows
 from socrates_fast.gradients import without_second_derivative
 from socrates_fast.losses.prepare import check_logits
+from socrates_fast.ranks import is_dtensor
 from socrates_kernels.interface import MAX_COLUMNS, check_temperature
 
 
@@ -31,6 +32,11 @@ def softmax(logits: Tensor, *, temperature: float = 1.0, backend: Backend = "aut
     """
     check_temperature(temperature)
     check_logits(logits)
+    if is_dtensor(logits):
+        raise TypeError(
+            "logits are a DTensor, and softmax needs whole rows; use the losses or a Meter, which take "
+            "sharded logits, or gather them with full_tensor()"
+        )
     rows = torch.atleast_2d(logits).flatten(0, -2)
     if not 1 <= rows.shape[1] <= MAX_COLUMNS:
         raise ValueError(f"logits have {rows.shape[1]} columns; expected 1 to {MAX_COLUMNS}")

@@ -14,6 +14,8 @@ from socrates_fast import ranks
 class RunningTargets:
     """Not a buffer, which DDP would overwrite with rank 0's and `.half()` would round."""
 
+    replicas = 1  # How many ranks of the group store the same updates, as those of one device mesh do.
+
     def __init__(self, num_samples: int, process_group: Any) -> None:
         if not hasattr(num_samples, "__index__") or num_samples < 1:
             raise ValueError(f"num_samples is {num_samples!r}; it must be the training set's length, or None")
@@ -44,17 +46,21 @@ class RunningTargets:
             self.values.copy_(torch.where(moved == -torch.inf, self.values, moved))
         self._mark_synced()
 
-    def count(self, rows: int) -> None:
+    def count(self, rows: int, inputs: Tensor) -> None:
         """Note a batch, and warn if it is beyond an epoch's worth since the last sync."""
         before = self.rows_since_sync
         self.rows_since_sync += rows
         if not before:
-            self.world = ranks.world_size(self.group)
+            mesh = getattr(inputs, "device_mesh", None)
+            self.replicas = (
+                1 if mesh is None else len(ranks.members(mesh.mesh.flatten().tolist(), self.group))
+            )
+            self.world = ranks.world_size(self.group) // max(self.replicas, 1)
         if self.world > 1 and max(before * self.world, before + rows) >= len(self.values):
             self._warn("an epoch's worth of rows has gone by")
 
     def check_saveable(self) -> None:
-        if ranks.world_size(self.group) > 1 and not torch.equal(self.values, self.agreed):
+        if ranks.world_size(self.group) > self.replicas and not torch.equal(self.values, self.agreed):
             self._warn("this state_dict holds only this rank's updates")
 
     def _mark_synced(self) -> None:

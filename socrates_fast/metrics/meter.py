@@ -1,7 +1,7 @@
 """Metrics over a stream of batches, in constant memory."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -90,17 +90,24 @@ class Meter:
         self._own = {first.words.device: first}
         # Rows that all ranks already have stay apart, so that a second sync does not count them again.
         self._synced = self._zeros(_CPU)
+        # Sharded rows that a lower rank also has. They count here until `sync` brings that rank's.
+        self._copies: dict[torch.device, Tally] = {}
 
     def update(self, logits: Array, labels: Array) -> None:
         """Add a batch.
 
         Args:
-            logits: Of shape (N, C) or (N, C, ...), or with the classes at `class_dim`.
+            logits: Of shape (N, C) or (N, C, ...), or with the classes at `class_dim`. It may be a `DTensor`
+                that is sharded along the classes; then every rank of its mesh must make this call.
             labels: Class numbers, in the logits' shape without `class_dim`.
 
         Raises:
             ValueError: The shapes do not fit, or on a CPU a row has no softmax or a label is out of range.
         """
+        if ranks.is_dtensor(logits):
+            from socrates_fast.metrics.sharded import tally_logits
+
+            return self._add_sharded(tally_logits, logits, labels)
         prepared = self._scanner.prepare(logits, labels)
         tally = self._tally_on(prepared.outputs.device)
         if not self._rows:
@@ -132,7 +139,7 @@ class Meter:
 
         Args:
             hidden: The layer's input, of shape (..., D).
-            weight: Its weight, of shape (C, D).
+            weight: Its weight, of shape (C, D). It may be sharded, as for a loss's `linear`.
             labels: Class numbers, of shape (...).
             bias: Its bias, of shape (C,).
             scale: A positive factor on the logits.
@@ -141,7 +148,12 @@ class Meter:
         Raises:
             ValueError: As for `update`, or `scale` or `softcap` is not positive and finite.
         """
-        self._update_head(checked_linear(hidden, weight, bias, scale, softcap), labels)
+        arguments = (hidden, weight, bias, scale, softcap)
+        if ranks.is_dtensor(weight) or ranks.is_dtensor(hidden):
+            from socrates_fast.metrics.sharded import tally_linear
+
+            return self._add_sharded(tally_linear, arguments, labels)
+        self._update_head(checked_linear(*arguments), labels)
 
     def update_upsampled(self, logits: Tensor, labels: Array, *, align_corners: bool = False) -> None:
         """Add a coarse map, enlarged bilinearly to the labels' size, without holding the large logits.
@@ -170,22 +182,26 @@ class Meter:
             ValueError: The settings differ.
         """
         self._check_alike(other._settings())
-        for device, tally in list(other._own.items()):
-            with lock_of(own := self._tally_on(device)):
-                own.add(tally)
+        for copies, tallies in ((False, other._own), (True, other._copies)):
+            for device, tally in list(tallies.items()):
+                with lock_of(own := self._tally_on(device, copies)):
+                    own.add(tally)
         self._synced.add(other._synced)
         self._rows += other._rows
         return self
 
     def reset(self) -> None:
         """Forget every row. The bins stay where they are, so a captured CUDA graph goes on filling them."""
-        for tally in (self._synced, *self._own.values()):
+        for tally in (self._synced, *self._own.values(), *self._copies.values()):
             tally.words.zero_()
         self._rows = 0
         self._got_probabilities = None
 
     def sync(self) -> None:
-        """Give every rank the rows of all. This is a collective, so every rank must call it."""
+        """Give every rank the rows of all. This is a collective, so every rank must call it.
+
+        A row whose classes were sharded over several of these ranks counts once.
+        """
         if ranks.world_size(self._group) == 1:
             return
         # Bins of another size would hang the collective, and bins of another meaning would be added silently.
@@ -194,7 +210,7 @@ class Meter:
         own = self._sum(self._own.values())
         for words in self._gather(own.words):
             self._synced.add(own._replace(words=words))
-        for tally in self._own.values():
+        for tally in (*self._own.values(), *self._copies.values()):
             tally.words.zero_()
 
     def compute(self) -> Report:
@@ -206,7 +222,7 @@ class Meter:
         Raises:
             ValueError: There are no rows, or a GPU met a faulty one.
         """
-        tally = self._sum([self._synced, *self._own.values()])
+        tally = self._sum([self._synced, *self._own.values(), *self._copies.values()])
         no_softmax, bad_label = tally.faults.tolist()
         if bad_label:
             raise ValueError(f"the label in row {LAST_ROW - bad_label} is out of range")
@@ -222,13 +238,16 @@ class Meter:
         }
         return Report.from_tally(tally, curves, self._scanner)
 
-    def tally_for_loss(self, device: torch.device, idk: bool, ignore_index: int | None = None) -> Tally:
+    def tally_for_loss(
+        self, device: torch.device, idk: bool, ignore_index: int | None = None, replicas: Sequence[int] = ()
+    ) -> Tally:
         """Return the bins that a loss's kernel fills. The losses call this.
 
         Args:
             device: That of the logits.
             idk: Whether the loss has an idk column.
             ignore_index: That of the loss.
+            replicas: For sharded classes, the global ranks that have the same rows.
         """
         scanner = self._scanner
         if idk != self.idk or scanner.kind != "logits" or scanner.temperature != 1:
@@ -240,7 +259,7 @@ class Meter:
                 f"the meter has ignore_index={scanner.ignore_index} and the loss {ignore_index}; "
                 "give both the same"
             )
-        return self._tally_on(device)
+        return self._tally_on(device, self._is_copy(replicas))
 
     def update_by_oracle(self, logits: Tensor, labels: Tensor, ignore_index: int) -> None:
         """Add a batch as a loss would, but by the oracle: for checking the kernels.
@@ -278,6 +297,16 @@ class Meter:
             tally.add(waiting)
             self._rows += len(flat)
 
+    def _add_sharded(self, make_tally: Callable, source: Any, labels: Array) -> None:
+        rows, split = make_tally(source, labels, self._scanner, self._zeros, self._rows)
+        with lock_of(tally := self._tally_on(rows.words.device, self._is_copy(split.replicas()))):
+            tally.add(rows)
+            self._rows += math.prod(split.own_positions)
+
+    def _is_copy(self, replicas: Sequence[int]) -> bool:
+        """Whether a lower rank of the meter's group is among those that have the same rows."""
+        return bool(replicas) and any(rank < dist.get_rank() for rank in ranks.members(replicas, self._group))
+
     def _settings(self) -> str:
         scanner = self._scanner
         return (
@@ -291,14 +320,17 @@ class Meter:
 
     def _gather(self, values: Tensor) -> list[Tensor]:
         """Every rank's `values`, sent from the GPU that this rank's batches were on, if any."""
-        sent = ranks.sendable(values.to(next((x for x in self._own if x != _CPU), _CPU)), self._group)
+        sent = ranks.sendable(
+            values.to(next((x for x in self._own | self._copies if x != _CPU), _CPU)), self._group
+        )
         received = [torch.empty_like(sent) for _ in range(ranks.world_size(self._group))]
         dist.all_gather(received, sent, self._group)
         return received
 
-    def _tally_on(self, device: torch.device) -> Tally:
+    def _tally_on(self, device: torch.device, copies: bool = False) -> Tally:
         device = tally_device(device)
-        return self._own[device] if device in self._own else self._own.setdefault(device, self._zeros(device))
+        tallies = self._copies if copies else self._own
+        return tallies[device] if device in tallies else tallies.setdefault(device, self._zeros(device))
 
     def _sum(self, tallies: Iterable[Tally]) -> Tally:
         total = self._zeros(_CPU)
@@ -313,3 +345,6 @@ class Meter:
         # Made in inference mode, the bins could not be changed outside it.
         with torch.inference_mode(False):
             return Tally.zeros(device, self.bins, self.resolution, True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update({"_copies": {}} | state)

@@ -1,0 +1,130 @@
+"""The losses on `DTensor`s whose classes are sharded. Each equals the loss of the whole tensors.
+
+Every rank checks the whole batch, computes the summed loss of its own rows, and stores every row's target.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from socrates_fast.backends import kernels, resolve
+from socrates_fast.backends.call import Call, range_error
+from socrates_fast.heads import autograd as heads
+from socrates_fast.heads.loop import with_own_targets
+from socrates_fast.heads.sharded import ShardKernels, Split, split_linear, split_logits, whole
+from socrates_fast.locks import lock_of
+from socrates_fast.losses.autograd import AttachSaved, stand_in_for
+from socrates_fast.losses.options import Options
+from socrates_fast.losses.prepare import Layout, prepare
+from socrates_kernels.interface import NONE, SUM, Batch, LossSpec, Pending, out_of_range
+
+if TYPE_CHECKING:
+    from socrates_fast.losses.dispatch import MeterSink
+
+
+@torch.compiler.disable
+def logits_loss(
+    logits: Any,
+    labels: Tensor,
+    targets: Tensor | None,
+    index: Tensor | None,
+    spec: LossSpec,
+    options: Options,
+    meter: "MeterSink | None",
+) -> Tensor:
+    """Return the loss of logits that are a `DTensor`."""
+    split, rows = split_logits(logits, options.class_dim)
+    layout = Layout(tuple(logits.shape), options.class_dim, split.positions, rows.dtype, rows.device)
+    own_loss = partial(_loss_of_rows, rows, options.overwrite)
+    return _loss(own_loss, split, layout, labels, targets, index, spec, options, meter)
+
+
+@torch.compiler.disable
+def linear_loss(
+    arguments: tuple,
+    labels: Tensor,
+    targets: Tensor | None,
+    index: Tensor | None,
+    spec: LossSpec,
+    options: Options,
+    meter: "MeterSink | None",
+) -> Tensor:
+    """Return the loss of a linear head, given the `arguments` of `checked_linear` as `DTensor`s."""
+    split, head = split_linear(*arguments)
+    layout = Layout((*split.positions, split.columns), -1, split.positions, head.dtype, head.hidden.device)
+    return _loss(partial(heads.loss, head), split, layout, labels, targets, index, spec, options, meter)
+
+
+def _loss(
+    own_loss: Callable[[Call], Tensor],
+    split: Split,
+    layout: Layout,
+    labels: Tensor,
+    targets: Tensor | None,
+    index: Tensor | None,
+    spec: LossSpec,
+    options: Options,
+    meter: "MeterSink | None",
+) -> Tensor:
+    if isinstance(labels, Tensor) and labels.is_floating_point():
+        raise ValueError(
+            f"labels are {labels.dtype}; sharded classes take class numbers, and no mixed labels"
+        )
+    like = torch.empty(0, dtype=layout.dtype, device=layout.device)
+    name = "reference" if 0 in split.positions else resolve(options.backend, like)
+    options = options._replace(weight=whole(options.weight))
+    index = None if targets is None else whole(index)
+    batch, spec = prepare(layout, whole(labels), targets, index, spec, options, name)
+    shard = split.shard(spec.idk)
+    split.check_agreement(batch.labels, batch.index)
+    faulty = torch.logical_or(*out_of_range(batch, spec, shard.classes))
+    if faulty.is_cpu and faulty.any():
+        raise range_error(batch, spec, shard.classes, split.positions)
+    tally = (
+        None
+        if meter is None
+        else meter.tally_for_loss(like.device, spec.idk, spec.ignore_index, split.replicas())
+    )
+
+    each = with_own_targets(batch, spec, shard.classes)
+    own_targets = None if each.targets is None else split.own_rows(each.targets).clone()
+    own = Batch(split.own_rows(each.labels), batch.weight, own_targets)
+    own_spec = spec if spec.reduction == NONE else spec._replace(reduction=SUM)
+    loss = own_loss(Call(ShardKernels(kernels(name), split, shard), own, own.labels.shape, tally, own_spec))
+
+    moved = loss.new_empty(0)
+    if own_targets is not None:
+        own_targets.masked_fill_(own.labels == spec.ignore_index, torch.nan)
+        moved = split.all_rows(own_targets).to_local().flatten()
+    sums = _sums_without_loss(batch, spec, faulty)
+    _, factor = kernels(name).commit(Pending(moved, sums), batch, spec)
+    return split.all_rows(loss) if spec.reduction == NONE else split.total(loss * factor.to(loss.dtype))
+
+
+def _loss_of_rows(rows: Tensor, overwrite: bool, call: Call) -> Tensor:
+    backend: Any = call.backend
+    _, batch, _, tally, spec = call
+    if not len(batch.labels):
+        losses = rows.sum(1, dtype=torch.promote_types(rows.dtype, torch.float32))
+        return losses if spec.reduction == NONE else losses.sum()
+    with lock_of(tally):
+        losses, saved, pending = backend.loss_rows(rows, batch, spec, tally)
+    total, _ = backend.commit(pending, batch, spec)
+    stand_in = stand_in_for(rows) if overwrite and rows.requires_grad else None
+    return AttachSaved.apply(
+        rows, (total.clone() if losses is None else losses, (backend, saved, spec), stand_in)
+    )
+
+
+def _sums_without_loss(batch: Batch, spec: LossSpec, faulty: Tensor) -> Tensor:
+    """The `Pending.sums` of the whole batch, but for a loss of 0. The labels suffice for the weight."""
+    weights = (batch.labels != spec.ignore_index).double()
+    if batch.weight is not None:
+        weights = (
+            batch.weight[batch.labels.clamp(0, len(batch.weight) - 1)].double().masked_fill(weights == 0, 0)
+        )
+    total = weights.masked_fill(faulty, torch.nan).sum()
+    return torch.stack([torch.zeros_like(total), total])[None]
