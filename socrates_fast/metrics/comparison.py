@@ -7,10 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from socrates_fast.backends import Backend
-from socrates_fast.metrics.calibration import MAX_BINS, Calibration
+from socrates_fast.metrics.calibration import Calibration
 from socrates_fast.metrics.curves import RiskCoverage
-from socrates_fast.metrics.inputs import Array, Kind, as_scored, as_tensor, check_count
-from socrates_fast.metrics.report import MAX_BOOTSTRAP, for_json
+from socrates_fast.metrics.inputs import Array, Kind, as_scored, as_tensor
+from socrates_fast.metrics.report import check_settings, for_json
 from socrates_fast.metrics.resampling import LEVEL, interval, resampled_rows, sample_sizes
 from socrates_fast.metrics.scan import Scanner
 
@@ -164,12 +164,6 @@ def compare_predictions(
             "such as idk=(True, False)"
         )
     return compare_rows(*rows, bins=bins, bootstrap=bootstrap, seed=seed)
-
-
-def check_settings(bins: int, bootstrap: int) -> None:
-    """Refuse a number of `bins` or of `bootstrap` resamples that is out of range."""
-    check_count("bins", bins, 1, MAX_BINS)
-    check_count("bootstrap", bootstrap, 0, MAX_BOOTSTRAP)
 
 
 def compare_rows(a: ScoredRows, b: ScoredRows, *, bins: int, bootstrap: int, seed: int) -> Comparison:

@@ -7,11 +7,11 @@ import numpy as np
 
 from socrates_fast.backends import Backend
 from socrates_fast.class_names import in_class_order, label_numbers
-from socrates_fast.metrics.calibration import MAX_BINS, Calibration
+from socrates_fast.metrics.calibration import Calibration
 from socrates_fast.metrics.confusion import Confusion
 from socrates_fast.metrics.curves import RiskCoverage
-from socrates_fast.metrics.inputs import Array, Kind, as_tensor, check_count
-from socrates_fast.metrics.report import MAX_BOOTSTRAP, Report
+from socrates_fast.metrics.inputs import Array, Kind, as_tensor
+from socrates_fast.metrics.report import Report, check_settings
 from socrates_fast.metrics.resampling import sample_sizes
 from socrates_fast.metrics.scan import Scanner
 from socrates_fast.score_table import score_names
@@ -62,8 +62,7 @@ def evaluate(
         >>> evaluate(logits, ["cat", "dog", "dog", "dog"], idk=False, classes=["cat", "dog"]).accuracy
         0.75
     """
-    check_count("bins", bins, 1, MAX_BINS)
-    check_count("bootstrap", bootstrap, 0, MAX_BOOTSTRAP)
+    check_settings(bins, bootstrap)
     scanner = Scanner(idk, kind, temperature, backend, class_dim, ignore_index)
     if classes is not None:
         logits = in_class_order(logits, classes, idk)

@@ -26,9 +26,9 @@ class ProbabilitiesAsLogits(UserWarning):
 def as_tensor(values: Array, name: str) -> Tensor:
     """Return a tensor or any array as a plain tensor with no gradient. An error calls it `name`."""
     if isinstance(values, Tensor):
+        if type(values) is Tensor:
+            return (values.detach() if values.requires_grad else values).resolve_neg()
         tensor = values.detach().resolve_neg()
-        if type(tensor) is Tensor:
-            return tensor
         if hasattr(tensor, "device_mesh"):
             raise ValueError(
                 f"{name} are a DTensor, and this function needs whole rows; use a Meter, which takes "

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from socrates_fast.metrics.calibration import Calibration
+from socrates_fast.metrics.calibration import MAX_BINS, Calibration
 from socrates_fast.metrics.confusion import Confusion
 from socrates_fast.metrics.curves import COVERAGE_GRID, RiskCoverage
 from socrates_fast.metrics.inputs import Array, as_scored, check_count
@@ -101,7 +101,7 @@ class Report:
             >>> Report.from_scores([0.9, 0.6], [True, False]).accuracy
             0.5
         """
-        check_count("bootstrap", bootstrap, 0, MAX_BOOTSTRAP)
+        check_settings(bins, bootstrap)
         values, outcomes = (tensor.cpu() for tensor in as_scored(confidence, correct, "confidence"))
 
         def report_of(rows: slice | np.ndarray) -> Report:
@@ -262,6 +262,12 @@ class AccuracyReport:
 
     def __str__(self) -> str:
         return format_report(self.to_dict())
+
+
+def check_settings(bins: int, bootstrap: int) -> None:
+    """Refuse a number of `bins` or of `bootstrap` resamples that is out of range."""
+    check_count("bins", bins, 1, MAX_BINS)
+    check_count("bootstrap", bootstrap, 0, MAX_BOOTSTRAP)
 
 
 def _accuracy(calibration: Calibration) -> float:

@@ -131,12 +131,15 @@ class Scanner:
         """Add the rows, bring the tally to the CPU, and report whatever is wrong with them."""
         fields = self.add(prepared, tally, first_row, keep)
         rows = prepared.outputs
-        # A few entries rule out probabilities for nearly all logits. A GPU sends them along with the tally.
-        glimpse = row_at(rows, 0)[:16].to("cpu", non_blocking=rows.is_cuda) if rows.numel() else rows
+        # The first row's start rules out probabilities for nearly all logits. A GPU sends it with the tally.
+        count = min(16, rows.shape[1], rows.numel()) if self.kind == "logits" else 0
+        glimpse = rows.as_strided((count,), (rows.stride(1),))
+        if rows.is_cuda:
+            glimpse = glimpse.to("cpu", non_blocking=True)
         tally = tally.to("cpu")
         self.raise_fault(tally, prepared, first_row)
-        entries = glimpse.tolist() if self.kind == "logits" and rows.numel() else [-1]
-        if min(entries) >= 0 and sum(entries) < 1.1 and inputs.are_probabilities(rows):
+        entries = glimpse.tolist()
+        if min(entries, default=-1) >= 0 and sum(entries) < 1.1 and inputs.are_probabilities(rows):
             inputs.warn_of_probabilities()
         return self._with_slack(tally, rows.dtype), fields
 

@@ -96,7 +96,7 @@ def _ranking_lines(report: Entry, intervals: Entry) -> list[str]:
 
 
 def _class_lines(classes: list[Entry]) -> list[str]:
-    cells: dict[str, Callable[[Entry], str]] = {
+    cells = {
         "Support": lambda entry: f"{entry['support']:,}",
         "Recall": lambda entry: percent(entry["recall"]),
         "Precision": lambda entry: percent(entry["precision"]),

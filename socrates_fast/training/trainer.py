@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn, update_bn
 
 from socrates_fast.metrics import Meter
 from socrates_fast.training.augment import Augmenter, Mixer
-from socrates_fast.training.average import Average
 from socrates_fast.training.config import Config
 from socrates_fast.training.data.splits import Split
 from socrates_fast.training.graph import Replayed
@@ -57,7 +57,7 @@ class Trainer:
         on_cpu = device.type == "cpu"
         self.method = Method(config, model, len(train), full_batch, self.class_weights, on_cpu).to(device)
         self.forward = world.parallel(self.method)
-        self.average = Average(model) if config.average else None
+        self.average = copy.deepcopy(model).requires_grad_(False) if config.average else None
         self.best = copy.deepcopy(model).requires_grad_(False) if config.keep == "best" else None
         self.optimizer = build_optimizer(config, model, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
@@ -108,16 +108,20 @@ class Trainer:
         step = self.replayed or self.step
         batches = self.start_epoch(epoch)
         loaded = self.train.batches(batches, self.world.device, self.config.workers)
+        weights: list[Tensor] = list(self.model.parameters())
+        averaged: list[Tensor] = list(self.average.parameters()) if self.average else []
         for number, (pixels, index) in enumerate(loaded, epoch * self.steps_per_epoch):
             step(pixels, index)
-            if self.average is not None:
-                self.average.follow(number)
+            if averaged:
+                # This decay averages over about the last tenth of the steps, in a run of any length.
+                get_ema_multi_avg_fn((number + 1) / (number + 10))(averaged, weights, None)
             on_step()
         if self.average is not None:
             sample = batches[: max(8, _BATCH_NORM_IMAGES // self.config.batch_size)]
             loaded = self.train.batches(sample, self.world.device, self.config.workers)
-            self.average.measure_batch_norm(self.train.images(pixels) for pixels, _ in loaded)
-            self.world.share_buffers(self.average.model)
+            # Averaged weights give other activations, so BatchNorm's statistics are measured again.
+            update_bn((self.train.images(pixels) for pixels, _ in loaded), self.average)
+            self.world.share_buffers(self.average)
         self.method.end_epoch()
         self.world.share_buffers(self.model)
         self.meter.sync()
@@ -129,7 +133,7 @@ class Trainer:
     @property
     def latest(self) -> Classifier:
         """The model that the run would end with if this epoch were kept."""
-        return self.model if self.average is None else self.average.model
+        return self.average or self.model
 
     def keep_latest(self) -> None:
         """Record the latest model as the best so far, if the run keeps its best."""
@@ -164,8 +168,7 @@ class Trainer:
         return _figures(loss, meter)
 
     def _modules(self) -> dict[str, nn.Module]:
-        average = None if self.average is None else self.average.model
-        modules = {"method.": self.method, "average.": average, "best.": self.best}
+        modules = {"method.": self.method, "average.": self.average, "best.": self.best}
         return {prefix: module for prefix, module in modules.items() if module is not None}
 
     def checkpoint(self, record: dict[str, Any]) -> Checkpoint:

@@ -75,6 +75,15 @@ def test_probabilities_read_as_logits_get_a_warning(shape):
         sf.calibration(probs, labels, idk=False)
 
 
+def test_a_meter_warns_of_probabilities_when_it_is_read():
+    probs = torch.randn(50, 3).softmax(1)
+    meter = sf.Meter(idk=False)
+    with warnings.catch_warnings(action="error"):
+        meter.update(probs, probs.argmax(1))
+    with pytest.warns(ProbabilitiesAsLogits):
+        meter.compute()
+
+
 @pytest.mark.parametrize(
     "metric",
     [lambda z: sf.evaluate(z, [0, 1], idk=False), lambda z: sf.scores(z, idk=False)],
