@@ -112,7 +112,7 @@ def flat_labels(labels: Array, shape: Sequence[int], class_dim: int) -> Tensor:
     values = as_tensor(labels, "labels")
     positions = positions_of(shape, class_dim)
     if values.shape == positions:
-        return as_integers(values.reshape(-1), values.numel())
+        return as_integers(values if values.ndim == 1 else values.reshape(-1), values.numel())
     if len(shape) != 2:
         raise label_mismatch(values.shape, shape, class_dim)
     hint = "; if the classes come first, pass class_dim=0" * (class_dim != 0 and values.shape == (shape[1],))

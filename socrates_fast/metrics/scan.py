@@ -136,7 +136,7 @@ class Scanner:
         glimpse = rows.as_strided((count,), (rows.stride(1),))
         if rows.is_cuda:
             glimpse = glimpse.to("cpu", non_blocking=True)
-        tally = tally.to("cpu")
+            tally = tally.to("cpu")
         self.raise_fault(tally, prepared, first_row)
         entries = glimpse.tolist()
         if min(entries, default=-1) >= 0 and sum(entries) < 1.1 and inputs.are_probabilities(rows):
