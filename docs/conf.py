@@ -20,7 +20,11 @@ autodoc_typehints_description_target = "documented_params"
 autodoc_inherit_docstrings = False
 # A class shows what it inherits from this package, and not from these.
 _FOREIGN = "Module,Dataset,Trainer,Callback,Metric,BaseEstimator,ClassifierMixin,BaseException,tuple"
-autodoc_default_options = {"members": True, "inherited-members": _FOREIGN, "exclude-members": "extra_repr"}
+autodoc_default_options = {
+    "members": True,
+    "inherited-members": _FOREIGN,
+    "exclude-members": "extra_repr,set_score_request",
+}
 napoleon_numpy_docstring = False
 napoleon_use_ivar = True
 napoleon_use_rtype = False

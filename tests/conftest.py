@@ -67,7 +67,9 @@ def shared_data():
 def torchrun(tmp_path):
     """Run a script or module in two processes, in the test's folder. Both must succeed."""
     launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
+    checkout = Path(__file__).parents[1]
+    path = os.pathsep.join([str(checkout), str(checkout / "kernels")])
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path}
     if sys.platform == "linux":
         environment["GLOO_SOCKET_IFNAME"] = "lo"
 

@@ -30,7 +30,8 @@ def listed(page):
 
 
 def is_ours(value):
-    return (inspect.isclass(value) or inspect.isroutine(value)) and value.__module__.startswith("socrates_")
+    is_code = inspect.isclass(value) or inspect.isroutine(value)
+    return is_code and getattr(value, "__module__", "").startswith("socrates_")
 
 
 def described(docstring, *sections):
@@ -66,7 +67,7 @@ def faults(name, value):
         if isinstance(attribute, property | cached_property):
             if not own_docstring(value, member) and member not in described(docstring, "Attributes"):
                 yield f"{name}.{member} has no docstring"
-        elif inspect.isroutine(attribute):
+        elif inspect.isroutine(attribute) and is_ours(attribute):
             yield from call_faults(f"{name}.{member}", attribute, own_docstring(value, member))
 
 
@@ -101,6 +102,8 @@ def test_a_faulty_docstring_is_caught():
         def __init__(self, a, b, c): ...
 
         def method(self): ...
+
+        method.__module__ = __module__
 
         @property
         def size(self): ...
