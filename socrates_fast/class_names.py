@@ -56,6 +56,8 @@ def class_numbers(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
     """
     found = np.full(len(names), -1)
     for spell in (str, canonical, folded):
+        if (found >= 0).all():
+            break
         spelled = [spell(name) for name in classes]
         uses = Counter(spelled)
         numbers = {name: number for number, name in enumerate(spelled) if uses[name] == 1}

@@ -41,6 +41,7 @@ ID = re.compile(r"(.*[ _-])?(ids?|idx|index)|(file|image|img)([ _-]?(name|path))
 IDK = re.compile(r"(.*[\W_])?idk([\W_].*)?", re.I)
 NO_CLASS = re.compile(r"(.*[\W_])?(idk|abstain|abstention|reject)([\W_].*)?", re.I)
 UNNAMED = re.compile(r"column\d+((,|\.\.)column\d+)*")
+_PUNCTUATION = re.compile(r"[\W_]")
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})(\D*)", re.S)
 # Numbers that often stand beside the outputs. Such a name only ever causes a refusal.
 NOT_OUTPUT = (r"(x|f|v|pc|emb|dim)\d+|feat.*|.*loss|nll|entropy|margin|.*weight|temperature|.*time|lr",)
@@ -50,7 +51,7 @@ _OUTPUT_MARK = re.compile(rf"^\W*{_OUTPUT_WORD}[\W_]|[\W_]{_OUTPUT_WORD}\W*$", r
 
 def plain(name: str) -> str:
     """A name in lower case, with only its letters and digits."""
-    return re.sub(r"[\W_]", "", name.lower())
+    return _PUNCTUATION.sub("", name.lower())
 
 
 def is_named(name: str, patterns: tuple[str, ...]) -> bool:
@@ -109,8 +110,14 @@ def header_spellings(headers: list[str]) -> list[list[str]]:
 
 
 def are_decisions(names: Sequence[str]) -> bool:
-    """Whether a table has the columns that `apply` and `predict --csv` write."""
-    return "\0class\0confidence\0decision\0" in "\0".join(["", *names, ""])
+    """Whether a table has the columns that `apply` and `predict --csv` write.
+
+    Beside another column of predictions `class` may be the truth, so there they must still be in order.
+    """
+    written = ["class", "confidence", "decision"]
+    lower = [name.lower() for name in names]
+    in_order = "class" in lower and lower[lower.index("class") :][:3] == written
+    return set(written) <= set(lower) and (in_order or not any(is_named(name, PREDICTION) for name in names))
 
 
 def is_counted_from_0_or_1(numbers: list[int]) -> bool:

@@ -134,7 +134,8 @@ class Encoder:
         # One-hot labels name every class, also those with no row.
         names = labels.one_hot or labels.names
         rows = np.ones(len(names)) if labels.one_hot else np.bincount(labels.codes, minlength=len(names))
-        best = int(np.argmax([rows[class_numbers(names, way) >= 0].sum() for way in ways]))
+        explained = {way: rows[class_numbers(names, way) >= 0].sum() for way in set(map(tuple, ways))}
+        best = int(np.argmax([explained[tuple(way)] for way in ways]))
         return class_numbers(labels.names, ways[best]), None if best in by_position else ways[best]
 
     def _unseen_number(self, label: str, count: int) -> int:

@@ -132,7 +132,11 @@ def _completed(reading: Reading, columns: Columns) -> Reading:
     if reading.classes == (columns.matrix_name,):
         return replace(reading, classes=None)
     other_roles = reading.prediction or reading.correct or reading.classes or reading.positive
-    if other_roles or "class" in reading.column_names() or not conventions.are_decisions(columns.names):
+    if (
+        other_roles
+        or "class" in map(str.lower, reading.column_names())
+        or not conventions.are_decisions(columns.names)
+    ):
         return reading
     return replace(reading, prediction="class", confidence=reading.confidence or "confidence")
 

@@ -66,7 +66,7 @@ class Column:
         """The values as floats, or of a column of lists the first of each."""
         return cells.as_numbers(cells.first_items(self.values()))
 
-    @property
+    @cached_property
     def is_list(self) -> bool:
         return cells.is_list(self.head)
 

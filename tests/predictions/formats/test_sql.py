@@ -64,7 +64,7 @@ def test_anything_but_one_sound_select_is_refused(query, tmp_path, monkeypatch, 
             (36, 0.777778, 0.190461),
         ),
         (
-            "SELECT split_part(#2, ':', 1)::INT - 1 AS label, "
+            "SELECT split_part(actual, ':', 1)::INT - 1 AS label, "
             "[ltrim(cell, '*')::DOUBLE FOR cell IN [#5, #6, #7]] AS probs "
             "FROM read_csv('starred-distribution.csv', all_varchar = true)",
             (70, 0.785714, 0.110189),

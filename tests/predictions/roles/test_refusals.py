@@ -51,6 +51,15 @@ def test_the_csv_of_apply_is_read_back(read_back, write):
     assert read_back({"target": ["'=fox", "dog", "cat"]} | decided).correct.tolist() == [True, False, True]
     with pytest.raises(ValueError, match="no label column"):
         read_back(own | decided)
+    edited = {name.upper(): decided[name] for name in reversed(decided)}
+    assert read_back(edited | {"id": own["id"]}, labels=labels).correct.tolist() == [True, True, False]
+    foreign = {
+        "class": ["cat", "dog", "dog"],
+        "pred": own["pred"],
+        "confidence": [0.9] * 3,
+        "decision": own["id"],
+    }
+    assert read_back(foreign).correct.tolist() == [True, False, True]
 
 
 def test_the_selectors_classes_make_a_header_of_fractions(tmp_path):
