@@ -70,7 +70,7 @@ class MeterMetric(Metric):
         self.figure = figure
         settings: dict[str, Any] = {"idk": bool(idk), "bins": bins, "resolution": resolution, "kind": kind}
         settings |= {"temperature": float(temperature), "class_dim": class_dim, "ignore_index": ignore_index}
-        self._meter = _MeterOnState(**settings, backend=backend)
+        self._meter = _MeterOnState(**settings, backend=backend, process_group=self.process_group)
         # The bins are stored as integers, so that casting the module to half precision cannot round them.
         self.add_state("words", self._meter.empty().words, dist_reduce_fx=self._meter.total)
         # A MetricCollection merges metrics whose states are equal after the first batch. This checksum keeps
@@ -120,9 +120,13 @@ class _MeterOnState(Meter):
 
     def using(self, words: Tensor) -> Meter:
         self._own = {words.device: self._synced._replace(words=words)}
+        self._copies = {}
         self._rows = 0
         return self
 
     def total(self, stacked: Tensor) -> Tensor:
         tallies = (self._synced._replace(words=words) for words in stacked.cpu())
         return self._sum(tallies).words.to(stacked.device)
+
+
+_Borrowing = _MeterOnState  # The name in pickles of release 0.2.0.

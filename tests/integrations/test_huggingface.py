@@ -114,7 +114,7 @@ def test_the_index_reaches_the_loss_and_never_the_model(tmp_path, source):
     trainer.train()
     logits, labels, metrics = trainer.predict(trainer.train_dataset)
     assert (trainer.predict(column.remove_columns("label")).predictions == logits).all()
-    assert received == {"input_ids"}
+    assert received == {"input_ids", "labels"}
 
     # Three epochs moved each sample's own target, and evaluation moved none.
     logits = torch.tensor(logits)
@@ -205,14 +205,30 @@ def test_mistakes_are_named(tmp_path, options, message):
 
 def test_two_ranks(two_ranks):
     first, second = (torch.load(two_ranks / f"rank{rank}.pt") for rank in range(2))
+    for results in (first, second):
+        sharded = results.pop("sharded")
+        for name, (fused, own, reason) in sharded.items():
+            assert "FSDP unit of its own" in reason if "unit" in name else reason is None, (name, reason)
+            if "bfloat16" not in name:
+                torch.testing.assert_close(fused, own, msg=lambda text, name=name: f"{name}: {text}")
+        # Two ways of rounding differ from each other, so each is measured against float32.
+        exact = sharded["fsdp, tied"][1]
+        fused, own = (
+            sum((a - b).norm() / b.norm() for a, b in zip(side, exact, strict=True))
+            for side in sharded["fsdp, bfloat16"][:2]
+        )
+        assert fused < 1.5 * own
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     torch.testing.assert_close(first["resumed"], first["unbroken"], atol=0, rtol=0)
     torch.testing.assert_close(first["accumulated"], whole_batch_steps(3, samples(), WEIGHT)[0])
     torch.testing.assert_close(first["causal"], first["causal by the oracle"])
+    torch.testing.assert_close(first["eval_loss"], first["eval_loss by the oracle"])
 
 
 if __name__ == "__main__":
     from test_huggingface_tokens import on_each_rank
+
+    from tests.integrations import sharded_models
 
     folder = Path(sys.argv[1])
     options = {"per_device_train_batch_size": 2, "ddp_backend": "gloo"}
@@ -220,6 +236,7 @@ if __name__ == "__main__":
     criterion = sf.SocratesLoss(SAMPLES, weight=WEIGHT)
     accumulated = trained(make_trainer(folder, criterion, gradient_accumulation_steps=5, **options))
     results = {"unbroken": unbroken, "resumed": resumed, "accumulated": accumulated, **on_each_rank(folder)}
+    results |= sharded_models.on_each_rank()
     torch.save(results, folder / f"rank{torch.distributed.get_rank()}.pt")
     # The framework keeps its group, whose threads can abort a Python that is exiting: see `World.leave`.
     os._exit(0)

@@ -12,68 +12,23 @@ pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
 from transformers import (
-    AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     TrainingArguments,
 )
 
 from socrates_fast.integrations.huggingface import SocratesTrainer, add_idk_label
-from socrates_fast.integrations.huggingface.head import plain_head
-
-VOCABULARY = 13
-SAMPLES = 8
-LENGTH = 6
-TOKENS = torch.randint(3, VOCABULARY, (SAMPLES, LENGTH), generator=torch.Generator().manual_seed(0))
-# Samples count from one to five positions, so that batches and ranks weigh differently.
-COUNTED = torch.arange(LENGTH) > torch.arange(SAMPLES)[:, None] % 5
-SIZES = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-
-
-def tiny(family, auto=AutoModelForCausalLM, dropout=0.0, **options):
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **SIZES | options)
-    for name, value in config.to_dict().items():
-        if "drop" in name and isinstance(value, float):
-            setattr(config, name, dropout)
-    return auto.from_config(config)
-
-
-def rows(labels=TOKENS):
-    return [
-        {"input_ids": tokens, "labels": own.masked_fill(~counted, -100), "index": number}
-        for number, (tokens, own, counted) in enumerate(zip(TOKENS, labels, COUNTED, strict=True))
-    ]
+from tests.integrations.tiny_models import COUNTED, LENGTH, SAMPLES, TOKENS, TRAINING, VOCABULARY, rows, tiny
 
 
 def make_trainer(folder, model, criterion=None, samples=None, trainer_options=None, **options):
-    defaults = {
-        "per_device_train_batch_size": 3,
-        "gradient_accumulation_steps": 3,
-        "num_train_epochs": 2,
-        "optim": "sgd",
-        "learning_rate": 0.1,
-        "lr_scheduler_type": "constant",
-        "max_grad_norm": 0,
-        "save_strategy": "no",
-    }
     return SocratesTrainer(
         model,
-        TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **defaults | options),
+        TrainingArguments(folder, **TRAINING | options),
         criterion=criterion or sf.SocratesLoss(SAMPLES),
         train_dataset=samples or rows(),
         **trainer_options or {},
@@ -114,6 +69,10 @@ def by_the_oracle(model, labels=TOKENS, shift=True, targets=None):
         ("gpt2", AutoModelForCausalLM, {}),
         ("phi", AutoModelForCausalLM, {}),  # untied, with a bias
         ("bert", AutoModelForCausalLM, {"is_decoder": True}),  # whose bias is tied too
+        ("bert", AutoModelForMaskedLM, {}),
+        ("esm", AutoModelForMaskedLM, {}),  # whose bias lies beside the head
+        ("t5", AutoModelForSeq2SeqLM, {}),
+        ("bart", AutoModelForSeq2SeqLM, {}),  # whose bias is a buffer
         ("roberta", AutoModelForSequenceClassification, {"num_labels": 16}),  # as many as its inner layer has
         ("gpt2", AutoModelForTokenClassification, {"id2label": {0: "name", 1: "place", 2: "other"}}),
     ],
@@ -121,7 +80,8 @@ def by_the_oracle(model, labels=TOKENS, shift=True, targets=None):
 def test_a_model_with_idk_keeps_its_logits_and_ties_and_reloads(tmp_path, family, auto, options):
     model = tiny(family, auto, **options).eval()
     frozen = model.get_input_embeddings().requires_grad_(False)
-    before = model(TOKENS).logits
+    inputs = {"decoder_input_ids": TOKENS} if auto is AutoModelForSeq2SeqLM else {}
+    before = model(TOKENS, **inputs).logits
     parameters = len(list(model.parameters()))
     names = list(model.config.id2label.values())
     random_state = torch.get_rng_state()
@@ -134,10 +94,11 @@ def test_a_model_with_idk_keeps_its_logits_and_ties_and_reloads(tmp_path, family
     assert not any(loading.values())
     for each in (model, add_idk_label(loaded)):
         labels = torch.zeros(before.shape[:-1], dtype=torch.long)
-        logits = each(TOKENS, labels=labels).logits  # Its own loss must know the new width too.
+        logits = each(TOKENS, labels=labels, **inputs).logits  # Its own loss must know the new width.
+        logits.sum().backward()  # The graph of `before` is still alive.
         torch.testing.assert_close(logits, torch.cat([before, before.mean(-1, keepdim=True)], -1))
         assert len(list(each.parameters())) == parameters
-    if auto is AutoModelForCausalLM:
+    if "Classification" not in auto.__name__:
         assert loaded.config.idk_token_id == VOCABULARY
     else:
         assert loaded.config.id2label == dict(enumerate([*names, "idk"]))
@@ -149,7 +110,7 @@ def test_models_that_cannot_have_idk_are_refused():
     resized.resize_token_embeddings(20, mean_resizing=False)
     classifier = AutoModelForSequenceClassification
     for model, message in [
-        (tiny("bert", AutoModelForMaskedLM), "not BertForMaskedLM"),
+        (tiny("bert", AutoModel), "not BertModel"),
         (nn.Linear(2, 2), "add_idk_output"),
         (tiny("bert", classifier, num_labels=1), "num_labels=1"),
         (tiny("bert", classifier, problem_type="multi_label_classification"), "single class"),
@@ -161,30 +122,25 @@ def test_models_that_cannot_have_idk_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("family", "options", "fused"),
-    [
-        ("gpt2", {}, True),
-        ("phi", {}, True),
-        ("gemma2", {"final_logit_softcapping": 2.0}, False),
-        ("cohere", {}, False),
-    ],
+    ("family", "options"), [("gpt2", {}), ("phi", {}), ("gemma2", {"final_logit_softcapping": 2.0})]
 )
-def test_a_causal_model_trains_as_one_large_batch_would(tmp_path, family, options, fused):
+def test_a_causal_model_trains_as_one_large_batch_would(tmp_path, family, options):
     model = add_idk_label(tiny(family, **options))
     expected = by_the_oracle(model)
-    positions = set()
-    model.lm_head.register_forward_hook(lambda _, __, logits: positions.add(logits.shape[1]))
+    outputs = []
+    model.lm_head.register_forward_hook(lambda _, __, logits: outputs.append(logits))
     trainer = make_trainer(tmp_path, model)
     torch.testing.assert_close(trained(trainer), expected)
-    assert (trainer.head_is_fused, max(positions)) == (fused, 1 if fused else LENGTH)
+    assert trainer.head_is_fused
+    assert not any(logits.layer.computed for logits in outputs)
 
     logits, _, metrics = trainer.predict(rows())
     labels = TOKENS.masked_fill(~COUNTED, -100)[:, 1:]
     loss = sf.reference.socrates_loss(torch.tensor(logits)[:, :-1], labels, None, class_dim=-1).item()
-    positions.clear()
+    outputs.clear()
     assert metrics["test_loss"] == pytest.approx(loss, rel=1e-5)
     assert trainer.evaluate(rows())["eval_loss"] == pytest.approx(loss, rel=1e-5)
-    assert max(positions) == (1 if fused else LENGTH)
+    assert [logits.layer.computed for logits in outputs] == [False]
 
 
 def test_a_mixture_of_experts_keeps_its_balancing_loss(tmp_path):
@@ -193,47 +149,6 @@ def test_a_mixture_of_experts_keeps_its_balancing_loss(tmp_path):
     torch.testing.assert_close(
         trained(make_trainer(tmp_path, model, per_device_train_batch_size=8)), expected
     )
-
-
-def add_in_place(logits):
-    logits += nn.Parameter(torch.zeros(()))  # It does nothing yet, but it must learn.
-    return logits
-
-
-def clamp_unseen(logits):
-    logits.data.clamp_(max=50)
-    return logits
-
-
-@pytest.mark.parametrize(
-    ("after", "plain"),
-    [
-        (lambda logits: logits.float(), True),
-        (lambda logits: 1000 * (logits / 1000).tanh(), False),
-        (lambda logits: logits * nn.Parameter(torch.ones(())), False),
-        (add_in_place, False),
-        (clamp_unseen, False),
-        (lambda logits: logits.view(SAMPLES, LENGTH, -1), False),
-    ],
-    ids=["a cast", "a distant cap", "a learnt scale", "in place", "behind autograd", "every position"],
-)
-def test_only_an_untouched_head_counts_as_plain(after, plain):
-    model = tiny("gpt2").bfloat16()
-    assert (plain_head(model, lambda: after(model(TOKENS).logits)) is model.lm_head) == plain
-    with model.lm_head.register_forward_hook(lambda _, __, logits: after(logits)):
-        assert (plain_head(model, lambda: model(TOKENS).logits) is model.lm_head) == plain
-    assert torch.is_grad_enabled()
-    assert model(TOKENS).logits.shape == (SAMPLES, LENGTH, VOCABULARY)
-
-
-def test_a_head_with_a_forward_of_its_own_is_not_plain():
-    class Doubled(nn.Linear):
-        def forward(self, hidden):
-            return 2 * super().forward(hidden)
-
-    model = tiny("phi")
-    model.lm_head = Doubled(16, VOCABULARY)
-    assert plain_head(model, lambda: model(TOKENS).logits) is None
 
 
 @pytest.mark.parametrize("causal", [False, True], ids=["token", "causal"])
@@ -255,6 +170,14 @@ def test_labels_that_come_shifted_are_used_as_they_are(tmp_path):
     )
     torch.testing.assert_close(trained(trainer), expected)
     assert not trainer.head_is_fused
+
+
+def test_causal_false_keeps_a_model_from_shifting_and_still_fuses(tmp_path):
+    model = add_idk_label(tiny("gpt2"))
+    expected = by_the_oracle(model, shift=False)
+    trainer = make_trainer(tmp_path, model, trainer_options={"causal": False})
+    torch.testing.assert_close(trained(trainer), expected)
+    assert trainer.head_is_fused
 
 
 def test_the_fused_head_follows_autocast(tmp_path):
@@ -304,8 +227,14 @@ class OwnModel(nn.Module):
         return {"logits": self.table(input_ids)}
 
 
-def test_a_model_of_unknown_kind_is_not_left_to_copy_its_input(tmp_path):
-    model = OwnModel()
+class OwnModelWithLabels(OwnModel):
+    def forward(self, input_ids, labels=None):
+        return super().forward(input_ids)
+
+
+@pytest.mark.parametrize("kind", [OwnModel, OwnModelWithLabels])
+def test_a_model_of_unknown_kind_is_not_left_to_copy_its_input(tmp_path, kind):
+    model = kind()
     with pytest.raises(ValueError, match="causal=True"):
         trained(make_trainer(tmp_path, model))
     expected = by_the_oracle(model)
@@ -335,4 +264,10 @@ def on_each_rank(folder):
     trainer = make_trainer(folder, model, **options)
     state = trained(trainer)
     assert trainer.head_is_fused
-    return {"causal": state, "causal by the oracle": expected}
+    # Five samples do not fill the last batches of two ranks.
+    trainer.args.per_device_eval_batch_size = 2
+    loss = trainer.evaluate(rows()[:5])["eval_loss"]
+    labels = TOKENS.masked_fill(~COUNTED, -100)[:5, 1:]
+    own = sf.reference.socrates_loss(model(TOKENS[:5]).logits[:, :-1], labels, None, class_dim=-1).detach()
+    results = {"causal": state, "causal by the oracle": expected}
+    return results | {"eval_loss": torch.tensor(loss), "eval_loss by the oracle": own}

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+import socrates_fast as sf
 from bench import steps, tables
 from examples import many_classes, segmentation
 
@@ -45,7 +46,10 @@ def test_the_language_model_example_learns_to_count(tmp_path, language_model_fol
     flags = [tmp_path / "text.txt", "--model", language_model_folder, "--out", tmp_path, "--length", 28]
     text = language_model.main(list(map(str, [*flags, "--lr", 0.02])))
     assert text.split() == (WORDS[1:] * 6)[:28]
-    assert "fused with the loss: True" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "fused with the loss: True" in printed
+    assert "38 are offered, and 38 right" in printed
+    assert sf.Selector.load(tmp_path / "selector.json").accepts([1.0]).tolist() == [True]
 
 
 def test_each_step_is_measured_and_tabulated(tmp_path, language_model_folder):

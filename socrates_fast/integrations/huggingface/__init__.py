@@ -1,7 +1,11 @@
-"""An idk output for a Transformers model, and a `Trainer` with one of this package's losses."""
+"""Transformers models with a fused head, an idk output and this package's losses."""
 
+from socrates_fast.integrations.huggingface.answers import answer_confidence
+from socrates_fast.integrations.huggingface.fusion import FusedHead, fuse_head
 from socrates_fast.integrations.huggingface.models import add_idk_label
-from socrates_fast.integrations.huggingface.state import FORMAT, STATE_FILE
-from socrates_fast.integrations.huggingface.trainer import Criterion, SocratesTrainer
+from socrates_fast.integrations.huggingface.state import FORMAT as FORMAT
+from socrates_fast.integrations.huggingface.state import STATE_FILE as STATE_FILE
+from socrates_fast.integrations.huggingface.trainer import SocratesTrainer
+from socrates_fast.losses.criterion import Criterion as Criterion
 
-__all__ = ["FORMAT", "STATE_FILE", "Criterion", "SocratesTrainer", "add_idk_label"]
+__all__ = ["FusedHead", "SocratesTrainer", "add_idk_label", "answer_confidence", "fuse_head"]

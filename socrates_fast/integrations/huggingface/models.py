@@ -1,75 +1,106 @@
-"""The kinds of Transformers model, and how each gains an idk output."""
+"""Finding a Transformers model's head, and giving it an idk output."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
+import inspect
+import warnings
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
 
 from socrates_fast.losses import add_idk_output
+from socrates_fast.losses.criterion import Criterion
 
 Model = TypeVar("Model", bound=nn.Module)
 
 IDK_LABEL = "idk"
 
 
-def is_causal(model: Any) -> bool:
-    """Whether each position predicts the next token. PEFT's wrappers answer for the model inside."""
-    return hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
-
-
-def is_classifier(model: nn.Module) -> bool:
-    return any(each.__name__.endswith("Classification") for each in type(model).__mro__)
-
-
-@contextmanager
-def named_outputs(model: Any) -> Iterator[None]:
-    """Suspend `return_dict=False`. Passing True would not reach the model's parts, which read the config."""
-    if getattr(getattr(model, "config", None), "return_dict", True):
-        yield
-        return
-    model.config.return_dict = True
-    try:
-        yield
-    finally:
-        model.config.return_dict = False
-
-
 def add_idk_label(model: Model) -> Model:
-    """Give a sequence classifier, a token classifier or a causal language model an idk output, in place.
+    """Give a Transformers classifier or language model an idk output, in place.
 
-    It comes last, and starts as the mean of the other logits, so no prediction changes. A classifier names
-    it "idk" in `config.id2label`. A language model gains a token, `config.idk_token_id`, which no tokenizer
-    knows. The model saves and loads as usual, and one that has the output already is left alone.
+    It comes last and starts as the mean of the other logits, so no prediction changes. A classifier names it
+    "idk" in `config.id2label`. A language model gains a token, `config.idk_token_id`, which no tokenizer
+    knows. Tied weights stay tied, and the model saves and loads as usual. A second call changes nothing.
 
-    >>> from transformers import GPT2Config, GPT2LMHeadModel
-    >>> model = add_idk_label(GPT2LMHeadModel(GPT2Config(n_embd=12, n_layer=1)))
-    >>> model.config.idk_token_id, model.lm_head.weight is model.transformer.wte.weight
-    (50257, True)
+    Args:
+        model: A sequence or token classifier, or a causal, masked or encoder-decoder language model. Add any
+            tokens and resize its embeddings before this, and wrap it in PEFT or DDP after.
+
+    Returns:
+        The same model.
+
+    Raises:
+        TypeError: For any other kind of model, or one whose head cannot be widened.
+        ValueError: For a regression or multi-label classifier, or if idk is there but not last.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = add_idk_label(GPT2LMHeadModel(GPT2Config(n_embd=12, n_layer=1)))
+        >>> model.config.idk_token_id, model.lm_head.weight is model.transformer.wte.weight
+        (50257, True)
     """
-    if isinstance(model, PreTrainedModel) and is_classifier(model):
+    is_classifier = any(each.__name__.endswith("Classification") for each in type(model).__mro__)
+    if isinstance(model, PreTrainedModel) and is_classifier:
         _add_class(model)
-    elif isinstance(model, PreTrainedModel) and is_causal(model):
+    elif isinstance(model, PreTrainedModel) and model.get_output_embeddings() is not None:
         _add_token(model)
     else:
         raise TypeError(
-            "add_idk_label takes a Transformers sequence classifier, token classifier or causal language "
-            f"model, not {type(model).__name__}. Call it before wrapping the model, as PEFT and DDP do; "
-            "for any other model, use add_idk_output on its last layer"
+            "add_idk_label takes a Transformers classifier or language model, not "
+            f"{type(model).__name__}. Call it before wrapping the model, as PEFT and DDP do; for any other "
+            "model, use add_idk_output on its last layer"
         )
     return model
 
 
+def without_peft(model: Any) -> Any:
+    """The model inside PEFT's wrapper, or the model itself."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def find_head(model: Any) -> tuple[Any, str | None]:
+    """A language model's head, or None; and what keeps it from being fused, or None."""
+    model = without_peft(model)
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if not hasattr(head, "weight"):
+        return None, "the model's get_output_embeddings() gives no layer with a weight"
+    names = next((name for name, part in model.named_modules() if part is head), "").split(".")
+    for depth in range(len(names)):
+        if is_fsdp_unit(model.get_submodule(".".join(names[: depth + 1]))):
+            return head, "the head is in an FSDP unit of its own, which frees its weight before the loss"
+    return head, None
+
+
+def is_fsdp_unit(module: nn.Module) -> bool:
+    """Whether FSDP, of either generation, gathers and frees the module's weights around its call."""
+    return any(kind.__module__.startswith("torch.distributed.fsdp") for kind in type(module).__mro__)
+
+
 def has_idk_token(model: Any) -> bool:
-    idk = getattr(model.config, "idk_token_id", None)
-    if idk is not None and idk != (last := model.config.get_text_config().vocab_size - 1):
+    """Whether `add_idk_label` gave the model a token. It raises ValueError if that is no longer the last."""
+    idk = getattr(getattr(model, "config", None), "idk_token_id", None)
+    if idk is not None and idk != (last := _outputs(model.get_output_embeddings()) - 1):
         raise ValueError(
             f"idk is token {idk}, but it must be the last, {last}: resize the embeddings first, and call "
             "add_idk_label after"
         )
     return idk is not None
+
+
+def check_idk_token(model: Any, criterion: Criterion) -> None:
+    """Warn if the criterion would take a real token of a Transformers language model for idk."""
+    is_language_model = hasattr(model, "config") and find_head(model)[0] is not None
+    if is_language_model and criterion.idk and not has_idk_token(model):
+        warnings.warn(
+            "the loss takes the vocabulary's last token for idk; add one with add_idk_label(model)",
+            stacklevel=3,
+        )
+
+
+def _outputs(head: Any) -> int:
+    return getattr(head, "out_features", None) or len(head.weight)
 
 
 def _add_class(model: Any) -> None:
@@ -106,18 +137,59 @@ def _add_token(model: Any) -> None:
     if has_idk_token(model):
         return
     head = model.get_output_embeddings()
-    tokens = len(model.get_input_embeddings().weight)
-    if not isinstance(head, nn.Linear) or head.out_features != tokens:
-        raise TypeError(
-            f"{type(model).__name__} has {tokens} tokens and the head {head}; an idk token needs an "
-            "nn.Linear with an output for each"
-        )
-    # The random rows are replaced, so drawing them should not shift the user's random numbers.
-    with torch.random.fork_rng(devices=[head.weight.device] if head.weight.is_cuda else []):
-        model.resize_token_embeddings(tokens + 1, mean_resizing=False)
-    head = model.get_output_embeddings()
-    with torch.no_grad():
-        for values in (model.get_input_embeddings().weight, head.weight, head.bias):
-            if values is not None:
-                values[-1] = values[:-1].mean(0)
+    tokens = _outputs(head)
+    # `resize_token_embeddings` misses a bias, a table or a setting in some models, which then fail to load.
+    # Two empty models, with the old vocabulary and the new, show exactly what must grow.
+    before = _empty_like(model, model.config)
+    after = _empty_like(model, _with_one_more_token(copy.deepcopy(model.config), tokens))
+    own = _tensors(model)
+    wider = _tensors(after)
+    growing = {}
+    for name, old in _tensors(before).items():
+        dims = [dim for dim in range(old.ndim) if old.shape[dim] != wider[name].shape[dim]]
+        if dims and (name not in own or [own[name].shape[dim] for dim in dims] != [tokens]):
+            raise TypeError(f"{name} of {type(model).__name__} is not one entry for each of {tokens} tokens")
+        if dims:
+            growing[own[name]] = dims[0]
+    if head.weight not in growing:
+        raise TypeError(f"the head of {type(model).__name__} has {tokens} outputs, unlike its config")
+
+    for values, dim in growing.items():
+        old = values.detach()
+        last = old.mean(dim, keepdim=True) if old.is_floating_point() else old.narrow(dim, -1, 1)
+        # A change of dtype makes autograd forget the old shape, which an earlier call's graph would keep.
+        values.grad = None
+        values.data = old.new_empty(0, dtype=torch.complex64)
+        values.data = torch.cat([old, last], dim)
+    _with_one_more_token(model.config, tokens)
+    parts = dict(model.named_modules(remove_duplicate=False))
+    for name, part in after.named_modules():
+        for setting, value in vars(parts.get(name, part)).items():
+            if type(value) is int and (value, vars(part).get(setting)) == (tokens, tokens + 1):
+                setattr(parts[name], setting, tokens + 1)
     model.config.idk_token_id = tokens
+
+
+def _with_one_more_token(config: Any, tokens: int) -> Any:
+    for name, value in list(vars(config).items()):
+        if isinstance(value, PretrainedConfig):
+            _with_one_more_token(value, tokens)
+        elif "vocab_size" in name and value == tokens:
+            setattr(config, name, tokens + 1)
+    return config
+
+
+def _empty_like(model: nn.Module, config: Any) -> nn.Module:
+    """A model of the same kind without memory. A subclass may need more than a config, so its base serves."""
+    for kind in type(model).__mro__:
+        _, *others = inspect.signature(kind).parameters.values()
+        if all(each.default is not each.empty or each.kind.name.startswith("VAR") for each in others):
+            break
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        return kind(copy.deepcopy(config))
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(
+        [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    )

@@ -1,0 +1,238 @@
+"""One call of a model with labels, in which its head is deferred and its cross-entropy replaced."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from socrates_fast.heads.deferred import Deferred, Layer, defer
+from socrates_fast.integrations.huggingface.models import find_head, is_fsdp_unit
+from socrates_fast.losses.criterion import Criterion
+from socrates_fast.ranks import is_dtensor
+
+
+@dataclass
+class Outcome:
+    """Why a call's logits had to exist, if they did. It holds no tensor, so it may outlive the call."""
+
+    reason: str | None = None
+    warned: set[str] = field(default_factory=set)  # Shared by the calls of one model.
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    def unfused(self, reason: str) -> None:
+        self.reason = self.reason or reason
+        if "unfused" not in self.warned:
+            self.warned.add("unfused")
+            warnings.warn(f"the head is not fused: {reason}. The loss is still right", stacklevel=2)
+
+
+class Call(TorchFunctionMode):
+    """While it is active, the model's head computes nothing and `F.cross_entropy` is the criterion.
+
+    The model shifts the labels, caps the logits and adds its other losses as it always does.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        criterion: Criterion,
+        outcome: Outcome,
+        labels: Tensor,
+        index: Tensor | None,
+        *,
+        draws: int | None,
+        fuse: bool = True,
+        own_options: bool = False,
+        keep_rows: bool = False,
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.name = type(model).__name__
+        self.criterion = criterion
+        self.outcome = outcome
+        self.labels = labels
+        self.index = index
+        self.draws = draws
+        self.fuse = fuse
+        self.own_options = own_options  # Whether the model's class weights and smoothing are to be kept.
+        self.keep_rows = keep_rows
+        self.replaces = True  # False for a model that gets no labels, whose caller then uses `loss`.
+        self.targets: Tensor | None = None  # The labels as the model's cross-entropy got them.
+        self.row_losses: Tensor | None = None
+        self.layers: list[Layer] = []
+        self.head, self.obstacle = find_head(model)
+        self.shape = None if self.head is None else tuple(self.head.weight.shape)
+        self.classes = getattr(self.head, "out_features", self.shape and self.shape[0])
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.cross_entropy and self.replaces:
+            return self._cross_entropy(*args, **kwargs)
+        if func is F.linear and self._is_head(args[1] if len(args) > 1 else kwargs["weight"]):
+            return self._linear(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def finish(self) -> None:
+        """End the call. It raises ValueError if the model's loss is not the criterion's."""
+        for layer in self.layers:
+            layer.returned = True
+        if self.targets is None:
+            raise ValueError(
+                f"{self.name} was given labels but never called cross-entropy on its head's logits, so its "
+                "loss would not be the criterion's. Call it without labels, and pass the logits to the "
+                "criterion yourself"
+            )
+        trains = torch.is_grad_enabled() and self.criterion.idk and self.head is not None
+        if trains and not any(parameter.requires_grad for parameter in self.head.parameters()):
+            self.outcome.warn_once(
+                "the head is frozen, so idk stays the mean of the other logits and can never win. With "
+                "PEFT, name the head in modules_to_save, or pass trainable_token_indices=[idk_token_id]"
+            )
+
+    def _is_head(self, weight: Tensor) -> bool:
+        if not self.fuse or self.obstacle is not None or tuple(weight.shape) != self.shape:
+            return False
+        # An adapter may build the head's weight afresh in each call.
+        built = type(self.head) is not nn.Linear and not isinstance(weight, nn.Parameter)
+        return built or weight is self.head.weight
+
+    @torch.compiler.disable
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        hidden = input  # The argument has `F.linear`'s name, since a caller may use it.
+        layer = Layer
+        if {type(hidden), type(weight)} - {Tensor, nn.Parameter} or hidden.ndim < 2:
+            if not is_dtensor(weight):
+                return F.linear(hidden, weight, bias)
+            # Imported here, because DTensor takes a second to load.
+            from socrates_fast.heads.deferred_parallel import ParallelLayer, is_column_parallel
+
+            if not is_column_parallel(hidden, weight):
+                return F.linear(hidden, weight, bias)
+            layer = ParallelLayer
+        if not torch.is_grad_enabled() and any(map(is_fsdp_unit, self.model.modules())):
+            # FSDP may free the weight before an evaluation reads the logits.
+            weight = weight.clone()
+            bias = None if bias is None else bias.clone()
+        outcome = self.outcome
+        head = type(self.head)
+        kind = "" if head is nn.Linear else f", and the head is a {head.__module__}.{head.__name__}"
+        self.layers.append(
+            layer(hidden, weight, bias, lambda cause: outcome.unfused(f"{cause} read the logits{kind}"))
+        )
+        return defer(self.layers[-1])
+
+    @torch.compiler.disable
+    def _cross_entropy(self, logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+        if self.head is None:
+            is_main_loss = self.targets is None
+        else:
+            is_main_loss = isinstance(logits, Deferred) or logits.shape[:2][-1] == self.classes
+        if not is_main_loss:
+            return F.cross_entropy(logits, target, **options)
+
+        mixed = target.is_floating_point()
+        if self.own_options and (mixed or options["weight"] is not None or options["label_smoothing"]):
+            self.targets = target
+            self.outcome.unfused("the model's cross-entropy has class weights, smoothing or soft labels")
+            return F.cross_entropy(logits, target, **options)
+        return self.loss(logits, target, options["ignore_index"], options["reduction"])
+
+    def loss(
+        self, logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: Any = "mean"
+    ) -> Tensor:
+        """The criterion, with the arguments and the result of `F.cross_entropy`."""
+        criterion = self.criterion
+        if not target.is_floating_point() and ignore_index != criterion.ignore_index:
+            target = target.long().masked_fill(target == ignore_index, criterion.ignore_index)
+        self.targets = target
+        if criterion.weight is not None and criterion.weight.device != logits.device:
+            criterion.to(logits.device)
+        own_reduction = criterion.reduction
+        criterion.reduction = "none" if self.keep_rows else reduction
+        try:
+            loss = self._criterion(logits, target)
+        finally:
+            criterion.reduction = own_reduction
+        if self.keep_rows:
+            self.row_losses = loss
+            return loss if reduction == "none" else loss.sum()
+        return loss
+
+    def _criterion(self, logits: Tensor, target: Tensor) -> Tensor:
+        class_dim = min(1, logits.ndim - 1)
+        criterion = self.criterion
+        positions = logits.shape[:class_dim] + logits.shape[class_dim + 1 :]
+        labels = target.movedim(class_dim, -1) if target.is_floating_point() else target
+        if (labels.shape[:-1] if labels.is_floating_point() else labels.shape) != positions:
+            raise ValueError(
+                f"the logits have shape {tuple(logits.shape)}, but the labels {tuple(target.shape)}"
+            )
+        labels, index = self._by_sample(labels)
+        shape = (*labels.shape[: -1 if labels.is_floating_point() else None], -1)
+
+        form = logits.linear_form() if isinstance(logits, Deferred) and logits.ndim == 2 else None
+        if isinstance(logits, Deferred):
+            logits.layer.loss_taken = True
+        if form is not None and isinstance(logits, Deferred):
+            extras: dict[str, Any] = {"scale": form.scale, "softcap": form.softcap, "draws": self.draws}
+            hidden = form.hidden.view(shape)
+            loss = criterion.linear(hidden, form.weight, labels, index, bias=form.bias, **extras)
+            loss = logits.layer.whole(loss)
+        else:
+            if isinstance(logits, Deferred):
+                logits = logits.plain("a custom autograd function or a cross-entropy over positions")
+            elif self.fuse:
+                self.outcome.unfused(self.obstacle or "the logits did not come from a plain F.linear")
+            logits = logits.movedim(class_dim, -1).reshape(shape).movedim(-1, criterion.class_dim)
+            labels = labels.movedim(-1, criterion.class_dim) if labels.is_floating_point() else labels
+            loss = criterion(logits, labels, index)
+        return loss.view(positions) if loss.ndim else loss
+
+    def _by_sample(self, target: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The model's flattened labels in a shape that the index fits, and the index to match."""
+        index = self.index
+        criterion = self.criterion
+        stores_targets = getattr(criterion, "num_samples", None) is not None
+        if index is None or not (stores_targets and criterion.training and torch.is_grad_enabled()):
+            return target, None
+        index = index.to(target.device)
+        labels = self.labels.to(target.device)
+        if labels.ndim == 1 or labels.is_floating_point():
+            return target.reshape(labels.shape), index
+        if index.shape == labels.shape[:1]:
+            samples = torch.arange(len(index), device=index.device).view(-1, *[1] * (labels.ndim - 1))
+            samples = self._follow_labels(samples.expand_as(labels), labels, target).flatten()
+            counted = target.flatten() != criterion.ignore_index
+            length, rest = divmod(target.numel(), len(index))
+            if not rest and torch.equal(counted.nonzero()[:, 0] // length, samples[counted]):
+                return target.reshape(len(index), length), index
+            raise ValueError(f"{self.name} drops positions unevenly, so give an index of the labels' shape")
+        # Prompt tuning puts ignored labels in front of the user's.
+        labels = labels[..., -index.shape[-1] :]
+        if index.shape != labels.shape:
+            raise ValueError(
+                f"index has shape {tuple(index.shape)}; it must be {tuple(self.labels.shape[:1])}, for a "
+                f"target for each sample, or {tuple(self.labels.shape)}, for each position"
+            )
+        return target, self._follow_labels(index, labels, target)
+
+    def _follow_labels(self, values: Tensor, labels: Tensor, target: Tensor) -> Tensor:
+        """Move `values` as the model moved `labels` to get `target`. It may have dropped each first one."""
+        ignored = self.criterion.ignore_index
+        counted = target != ignored
+        for first in (0, 1):
+            kept = (labels[..., first:] != ignored) & (labels[..., first:] != -100)
+            if torch.equal(labels[..., first:][kept].long(), target[counted].long()):
+                return values.new_zeros(target.shape).masked_scatter(counted, values[..., first:][kept])
+        raise ValueError(
+            f"{self.name} rearranges its labels, so the index cannot follow them; make the loss with "
+            "num_samples=None"
+        )

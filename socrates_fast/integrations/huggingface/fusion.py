@@ -1,0 +1,219 @@
+"""`fuse_head`, which puts one of this package's losses in place of a model's cross-entropy."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from socrates_fast.heads.linear import check_draws
+from socrates_fast.integrations.huggingface.call import Call, Outcome
+from socrates_fast.integrations.huggingface.models import check_idk_token, find_head, without_peft
+from socrates_fast.losses import CrossEntropyLoss
+from socrates_fast.losses.criterion import Criterion
+
+_HANDLE = "_socrates_fast_head"
+_TRL_FLAG = "fused_lm_head"
+
+
+def fuse_head(
+    model: nn.Module, criterion: Criterion | None = None, *, draws: int | None = None
+) -> "FusedHead":
+    """Make `model(..., labels=...).loss` use `criterion` in place of cross-entropy, without the whole logits.
+
+    The model runs its own forward pass, so its shift, cap, scale, bias and other losses stay as they are. Its
+    own call also decides the reduction and which label is ignored. `outputs.logits` are computed if they are
+    read. A call without labels is untouched, and so are the state dict and the saved files.
+
+    The model gains an `index` keyword, which goes to the criterion: of shape (N,) for a running target for
+    each sample, or of the labels' shape for one at each position.
+
+    Args:
+        model: A Transformers model, with or without PEFT. Fuse it before DDP or `torch.compile` wraps it.
+            An earlier `fuse_head` of the same model is replaced.
+        criterion: One of this package's losses. By default it is cross-entropy, so that the loss and the
+            gradients are the model's own. For a loss with idk, call `add_idk_label` first.
+        draws: Estimate the head's gradient from this many sampled classes a token, as `criterion.linear`
+            does. The loss stays exact. None gives the exact gradient, and so does a call that is not fused.
+
+    Returns:
+        A handle, which says whether the last call was fused and can undo this.
+
+    Raises:
+        TypeError: If the model's `forward` takes no `labels`, or `criterion` is not a loss of this package.
+        ValueError: From a later call with labels, if the model's loss does not come from cross-entropy.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = GPT2LMHeadModel(GPT2Config(n_embd=12, n_layer=1))
+        >>> handle = fuse_head(model)
+        >>> tokens = torch.randint(50257, (2, 8))
+        >>> model(tokens, labels=tokens).loss.backward()
+        >>> handle.fused
+        True
+    """
+    if criterion is not None and not isinstance(criterion, Criterion):
+        raise TypeError(f"criterion must be a loss of socrates_fast, not {type(criterion).__name__}")
+    check_draws(draws)
+    # PEFT's wrapper calls the model inside, whose signature is the one that a `Trainer` reads.
+    inside = model if find_head(model)[0] is None else without_peft(model)
+    if "labels" not in inspect.signature(without_peft(model).forward).parameters:
+        raise TypeError(
+            f"{type(model).__name__}.forward takes no labels, so it has no loss to replace. Pass the model "
+            "itself, before DDP or torch.compile wraps it; for a model of your own, use criterion.linear"
+        )
+    if criterion is not None:
+        check_idk_token(inside, criterion)
+    remove_handles(model)
+    return FusedHead(inside, criterion, draws)
+
+
+def remove_handles(model: nn.Module) -> None:
+    """Undo any `fuse_head` of the model or of its parts."""
+    for part in model.modules():
+        if _HANDLE in vars(part):
+            vars(part)[_HANDLE].remove()
+
+
+class FusedHead:
+    """What `fuse_head` returns. A copy of the model gets a copy of it, with its own criterion.
+
+    Args:
+        model: The model whose `forward` is wrapped.
+        criterion: The loss, or None for the model's own cross-entropy.
+        draws: The number of draws for the gradient, or None.
+
+    Attributes:
+        criterion: The loss in use.
+        draws: As given. It may be changed between calls.
+    """
+
+    def __init__(self, model: nn.Module, criterion: Criterion | None, draws: int | None) -> None:
+        self.criterion = CrossEntropyLoss() if criterion is None else criterion
+        self.draws = draws
+        self._model = model
+        self._is_default = criterion is None
+        self._outcome = Outcome("the model has not been called with labels yet")
+        self._active = True
+        self._ran = False
+        self._last_rows: tuple[Tensor, Tensor] | None = None
+        self._wants_rows = False
+        if (earlier := vars(model).get(_HANDLE)) is not None:
+            # Another library has wrapped the earlier handle's `forward`, which is therefore still called.
+            self._forward: Any = earlier._forward
+            self._replaced: Any = earlier._replaced
+        else:
+            self._replaced = vars(model).get("forward")
+            self._forward = partial(_Forward(model, with_index=hasattr(criterion, "num_samples")), model)
+            # accelerate rebinds `__func__` for mixed precision. Without it, a copy would run the original.
+            self._forward.__func__ = self._forward.func
+            model.forward = self._forward
+        vars(model)[_HANDLE] = self
+        self._hook = model.register_forward_hook(_after_call, with_kwargs=True)
+
+    @property
+    def fused(self) -> bool:
+        """Whether the last call with labels spared the whole logits. Reading them makes it False."""
+        return self._outcome.reason is None
+
+    @property
+    def reason(self) -> str | None:
+        """Why `fused` is False, or None."""
+        return self._outcome.reason
+
+    def remove(self) -> None:
+        """Give the model its own loss back. A second call does nothing."""
+        attributes = vars(self._model)
+        if self._active and attributes.get("forward") is self._forward:
+            del attributes["forward"], attributes[_HANDLE]
+            if self._replaced is not None:
+                attributes["forward"] = self._replaced
+        self._active = False
+        self._hook.remove()
+
+    @torch.compiler.disable
+    def _begin(self, model: nn.Module, labels: Tensor, index: Tensor | None) -> Call:
+        self._ran = True
+        self._outcome = Outcome(warned=self._outcome.warned)
+        options: dict[str, Any] = {"own_options": self._is_default, "keep_rows": self._wants_rows}
+        return Call(model, self.criterion, self._outcome, labels, index, draws=self.draws, **options)
+
+    @torch.compiler.disable
+    def _finish(self, call: Call) -> None:
+        call.finish()
+        if call.row_losses is not None and call.targets is not None:
+            self._last_rows = (call.row_losses, call.targets)
+
+    @torch.compiler.disable
+    def _serve_trl(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+        """TRL's trainers skip the model's forward pass, and build their loss from `output.log_probs`."""
+        if self._is_default and self.draws is None:
+            self._outcome = Outcome(warned=self._outcome.warned)
+            self._outcome.unfused("TRL computes the same cross-entropy with a chunked head of its own")
+            return
+        # TRL's pass is kept for its logged metrics only, and the model runs again with the criterion.
+        for name, value in list(output.items()):
+            output[name] = value.detach()
+        self._wants_rows = True
+        try:
+            own = model.forward(*args, **{name: x for name, x in kwargs.items() if name != _TRL_FLAG})
+        finally:
+            self._wants_rows = False
+            self._ran = False
+        assert self._last_rows is not None
+        losses, targets = self._last_rows
+        self._last_rows = None
+        losses = losses[targets != self.criterion.ignore_index]
+        if len(losses) != output.label_mask.sum():
+            raise ValueError("TRL and the criterion count different labels; leave ignore_index at -100")
+        output.log_probs = losses.new_zeros(output.label_mask.shape).masked_scatter(
+            output.label_mask, -losses
+        )
+        output.loss = -output.log_probs.sum() / kwargs.get("num_items_in_batch", max(1, len(losses)))
+        if "aux_loss" in output:
+            output.aux_loss = own.aux_loss
+
+
+class _Forward:
+    """The wrapper of a model's `forward`. It finds its handle on the model, so that copies work."""
+
+    def __init__(self, model: nn.Module, *, with_index: bool) -> None:
+        # `Trainer` and `generate` read the signature. Annotations are left out, as some do not pickle.
+        own = inspect.signature(model.forward).parameters
+        parameters = [each.replace(annotation=each.empty) for each in own.values()]
+        self.positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self.passes_index = "index" in own
+        if with_index and not self.passes_index:
+            parameters.append(inspect.Parameter("index", inspect.Parameter.KEYWORD_ONLY, default=None))
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        self.__signature__ = inspect.Signature([first, *sorted(parameters, key=lambda each: each.kind)])
+        self.__name__ = "forward"
+
+    def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        handle = getattr(model, _HANDLE)
+        forward = handle._replaced or partial(type(model).forward, model)
+        index = kwargs.get("index") if self.passes_index else kwargs.pop("index", None)
+        labels = kwargs.get("labels", dict(zip(self.positional, args, strict=False)).get("labels"))
+        if labels is None or not handle._active or kwargs.get(_TRL_FLAG):
+            return forward(*args, **kwargs)
+        shifted = kwargs.get("shift_labels")
+        call = handle._begin(model, labels if shifted is None else shifted, index)
+        with call:
+            output = forward(*args, **kwargs)
+        handle._finish(call)
+        return output
+
+
+def _after_call(model: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+    """Notice a call with labels that went around the wrapper."""
+    handle = getattr(model, _HANDLE)
+    ran = handle._ran
+    handle._ran = False
+    if kwargs.get(_TRL_FLAG):
+        handle._serve_trl(model, args, kwargs, output)
+    elif kwargs.get("labels") is not None and not ran:
+        raise ValueError(
+            "the model's forward was replaced after fuse_head, so its loss is not the criterion's. Call "
+            "fuse_head after whatever replaced it"
+        )
