@@ -72,7 +72,7 @@ def chart(measured: list[dict], path: Path) -> None:
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set_xticks(places, list(map(tables.sizes, losses)))
         title = f"{hardware(results)}, {losses[0]['dtype']}"
-        style.dress(axes, "Logits", "Time / time of the fused loss", title)
+        style.label_axes(axes, "Logits", "Time / time of the fused loss", title)
         style.legend(axes, bars, list(RIVALS.values()), loc="upper left")
     style.save(figure, path)
 
@@ -89,7 +89,6 @@ def fill(page: Path, name: str, text: str) -> None:
 BLOCKS = {
     "steps": (steps, ["steps", "steps-gpu"]),
     "cpu": (cpu_tables, ["cpu"]),
-    "against": (tables.against_table, ["against"]),
     "gpu": (gpu_tables, ["gpu"]),
 }
 

@@ -1,4 +1,4 @@
-"""Products with a sparse matrix that has the same number of entries in each row. None needs a host sync."""
+"""Products with a sparse matrix, none of which needs a host sync."""
 
 from typing import NamedTuple
 
@@ -25,10 +25,22 @@ class Sparse(NamedTuple):
         values = self.values.to(dense.dtype)
         return F.embedding_bag(self.columns, dense, self.starts[:-1], mode="sum", per_sample_weights=values)
 
+    def transposed(self, width: int) -> "Sparse":
+        """The transpose, if this one has `width` columns."""
+        in_order, places = self.columns.sort(stable=True)
+        starts = torch.searchsorted(
+            in_order, torch.arange(width + 1, dtype=in_order.dtype, device=places.device)
+        )
+        rows = torch.repeat_interleave(self.starts.diff().long(), output_size=len(places))
+        return Sparse(starts, rows.index_select(0, places), self.values.index_select(0, places))
 
-def transposed(columns: Tensor, values: Tensor, width: int) -> Sparse:
-    """The transpose of `Sparse.of(columns, values)`, which has `width` columns."""
-    in_order, places = columns.flatten().sort(stable=True)
-    starts = torch.searchsorted(in_order, torch.arange(width + 1, dtype=columns.dtype, device=columns.device))
-    values = values.flatten().index_select(0, places)
-    return Sparse(starts, places.div_(columns.shape[1], rounding_mode="trunc"), values)
+    def with_cheap_zeros(self, width: int) -> "Sparse":
+        """The same matrix, for one with many entries that are 0 and share a column."""
+        used = self.values != 0
+        if used.is_cpu:
+            places = used.nonzero()[:, 0]
+            starts = torch.searchsorted(places, self.starts.long()).to(self.columns.dtype)
+            return Sparse(starts, self.columns.index_select(0, places), self.values.index_select(0, places))
+        # Dropping them would be a host sync. A GPU sums a column's entries in turn, so they are spread out.
+        spread = torch.arange(len(used), dtype=self.columns.dtype, device=used.device) % width
+        return self._replace(columns=torch.where(used, self.columns, spread))

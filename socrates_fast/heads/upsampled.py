@@ -10,7 +10,7 @@ from torch import Tensor
 
 from socrates_fast.backends import cpu_kernels_for
 from socrates_fast.heads.head import Chunk, Gradients, check_source, even_slices
-from socrates_fast.heads.sparse import Sparse, transposed
+from socrates_fast.heads.sparse import Sparse
 from socrates_kernels.interface import Kernels
 
 # A CPU keeps a band in its cache. A GPU needs enough work for each launch.
@@ -49,7 +49,8 @@ class _Axis(NamedTuple):
         columns = torch.stack([before, (before + 1).clamp(max=count - 1)], 1)
         columns = (columns + count * torch.arange(copies, device=like.device)[:, None, None]).flatten(0, 1)
         values = torch.stack([1 - share, share], 1).repeat(copies, 1)
-        return Sparse.of(columns, values), transposed(columns, values, copies * count)
+        matrix = Sparse.of(columns, values)
+        return matrix, matrix.transposed(copies * count)
 
 
 @dataclass

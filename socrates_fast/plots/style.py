@@ -52,9 +52,6 @@ def label_axes(axes: Axes, xlabel: str = "", ylabel: str = "", title: str = "") 
     axes.set_axisbelow(True)
 
 
-dress = label_axes  # MOVED
-
-
 def legend(owner: Axes | Figure, handles: Sequence[Artist], labels: Sequence[str], **options: Any) -> Legend:
     """Add a legend whose labels stay text: `$x$` is not typeset, and `_name` is not hidden."""
     look = {"edgecolor": "none", "framealpha": 0.85, "fontsize": 9, **options}

@@ -8,7 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import socrates_fast as sf
 from socrates_fast.heads import linear
+from socrates_fast.heads.drawn import drawn_gradients
 from socrates_fast.verification import relative_error
+from socrates_kernels.interface import Drawn
 
 COLUMNS = 301
 DRAWS = 8
@@ -193,6 +195,17 @@ def test_every_label_ignored(head, rows):
     ignored = torch.full_like(labels[:rows], -100)
     loss = make("sat, smoothed").linear(hidden[:rows], weight, ignored, bias=bias, draws=DRAWS)
     assert not any(each.any() for each in (loss, *torch.autograd.grad(loss, head[:3])))
+
+
+def test_the_products_read_no_value_off_a_cpu():
+    """The meta device has no values, so a host sync would be an error."""
+    hidden, weight, bias = (torch.empty(shape, device="meta") for shape in ((6, 4), (COLUMNS, 4), (COLUMNS,)))
+    values = hidden.new_empty(6, DRAWS + 3)
+    head = linear.Linear(hidden, weight, bias, torch.float32, 1.0, 0.0, DRAWS)
+    gradients = drawn_gradients(
+        head, Drawn(values.int(), values, values[:, 0]), values[:, 0], 300, [True] * 3
+    )
+    assert [each.shape for each in gradients] == [each.shape for each in head.sources]
 
 
 def test_a_narrow_head_is_exact():
