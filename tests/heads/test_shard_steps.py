@@ -26,8 +26,6 @@ SPLITS = [(5, 4), (3, 3), (50, 3), (4501, 2)]
 
 @pytest.fixture
 def steps(backend):
-    if not hasattr(kernels(backend), "scan_shard"):
-        pytest.skip("not yet")
     return kernels(backend)
 
 
@@ -84,15 +82,22 @@ def assert_same_tally(found, expected):
 
 
 @pytest.mark.parametrize(("number", "rule"), list(enumerate(LOSSES)))
-def test_a_loss_equals_that_of_whole_rows(steps, device, number, rule):
+def test_a_loss_equals_that_of_whole_rows(steps, backend, device, number, rule):
     idk = LOSSES[rule].idk
+    momentum = 0.9 if LOSSES[rule].has_targets else 1.0
     for turn, (columns, ranks) in enumerate(SPLITS):
+        if (backend, device) == ("triton", "cpu") and turn != (0, 3, 1, 2, 1, 0)[number % 6]:
+            continue  # In the interpreter the splits take turns.
         case = hard_case(ROWS, columns, seed=number)
         labels = case.labels_for(idk)
         labels[-1] = -100
         case.logits[-1] = torch.nan
-        spec = LossSpec(rule, idk, NONE, -100, 2.0, 0.9, 2.2, smoothing=0.1 * ((number + turn) % 2))
-        inputs = (labels, 0.5 + torch.rand(columns - idk), torch.rand(ROWS))
+        spec = LossSpec(rule, idk, NONE, -100, 2.0, momentum, 2.2, smoothing=0.1 * ((number + turn) % 2))
+        inputs = (
+            labels,
+            0.5 + torch.rand(columns - idk),
+            torch.rand(ROWS) if momentum < 1 else torch.ones(ROWS),
+        )
         batch = Batch(*(x.to(device) for x in inputs))
         tally, expected_tally = (Tally.zeros(torch.device(x), 7, 5, True) for x in (device, "cpu"))
         losses, moved, gradient = loss_and_gradient(steps, case.logits.to(device), ranks, batch, spec, tally)

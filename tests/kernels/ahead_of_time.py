@@ -19,7 +19,17 @@ from triton.backends.compiler import GPUTarget
 from socrates_kernels import gpu
 from socrates_kernels.gpu import shapes
 from socrates_kernels.gpu.launch import Kernel
-from socrates_kernels.interface import MEAN, Batch, Drawn, LossSpec, ScoreSpec, Tally, count_rows, fresh_like
+from socrates_kernels.interface import (
+    MEAN,
+    Batch,
+    Drawn,
+    LossSpec,
+    ScoreSpec,
+    Shard,
+    Tally,
+    count_rows,
+    fresh_like,
+)
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -45,15 +55,23 @@ def cases(dtype):
     yield torch.empty(2, 21, 63, dtype=dtype), every
 
 
-def launch_for_a_head(kernels, logits, labels):
+def launch_for_a_head(kernels, logits, labels, spec):
     kernels.cap_logits(logits, 30.0)
     drawn = Drawn(
         torch.empty(len(labels), 8, dtype=torch.int32), torch.empty(len(labels), 8), torch.empty(len(labels))
     )
-    for spec in (HARD, SOFT[0]):
-        saved = torch.empty(kernels.saved_size(len(labels), spec), dtype=torch.int32)
-        kernels.loss_backward(logits, saved, torch.ones(()), spec, logits, 30.0)
-        kernels.draw_gradient(logits, saved, torch.empty(len(labels)), spec, drawn)
+    saved = torch.empty(kernels.saved_size(len(labels), spec), dtype=torch.int32)
+    kernels.loss_backward(logits, saved, torch.ones(()), spec, logits, 30.0)
+    kernels.draw_gradient(logits, saved, torch.empty(len(labels)), spec, drawn)
+
+
+def launch_for_a_shard(kernels, logits, labels, tally):
+    shard = Shard(0, logits.shape[1], 2 * logits.shape[1], True)
+    scans = kernels.scan_shard(logits, labels, shard, 1.0, True)
+    kernels.loss_rule(scans, Batch(labels), SOFT[0], tally, shard)
+    for shards in (2, 64):
+        kernels.merge_scans(torch.empty(shards, *scans.shape), shard, 1.0)
+    kernels.score_rule(scans, labels, ScoreSpec(True), tally, (), shard)
 
 
 def launches(dtype):
@@ -74,10 +92,15 @@ def launches(dtype):
                 kernels.loss_backward(logits, saved, loss, spec, fresh_like(logits))
             kernels.read_mixed(logits, logits.shape[1] - 1)
             kernels.score_rows(logits, labels, ScoreSpec(True), tally, ["pnorm_key"])
-            if logits.is_contiguous() and logits.ndim == 2:
-                launch_for_a_head(kernels, logits, labels)
             if logits.ndim == 2:
                 kernels.softmax_backward(logits, kernels.softmax_forward(logits, 1.0), 1.0)
+        # These reuse the code above, so a few shapes are enough.
+        for shape in ((129, 3), (129, 4097), (8, 32001), (2, 21, 64)):
+            logits = torch.empty(shape, dtype=dtype)
+            labels = torch.zeros(count_rows(logits), dtype=torch.int64)
+            launch_for_a_shard(kernels, logits, labels, tally)
+            if logits.ndim == 2:
+                launch_for_a_head(kernels, logits, labels, SOFT[0] if shape[1] == 3 else HARD)
         for tile in shapes.SPANS:
             logits = torch.empty(tile.block, 3, dtype=dtype)
             labels = torch.zeros(tile.block, dtype=torch.int64)

@@ -12,13 +12,22 @@ from socrates_kernels.gpu.draw import SEGMENT, DrawnTensors, Sampling, draw_rows
 from socrates_kernels.gpu.forward import loss_rows
 from socrates_kernels.gpu.launch import INTERPRETED
 from socrates_kernels.gpu.mixed import find_peaks
-from socrates_kernels.gpu.plans import ScanPlan, ceil_div, layout_of, plan_gradient, plan_loss, plan_scores
+from socrates_kernels.gpu.plans import (
+    LossPlan,
+    ScanPlan,
+    ceil_div,
+    layout_of,
+    plan_gradient,
+    plan_loss,
+    plan_scores,
+)
 from socrates_kernels.gpu.pnorm import pnorm_rows
 from socrates_kernels.gpu.rows import Layout
 from socrates_kernels.gpu.rules import RULES
 from socrates_kernels.gpu.scores import FLOAT_FIELDS, Bins, KeptFields, TrueLabels, bin_rows, scan_logits
+from socrates_kernels.gpu.shards import merge_shards, scan_shard_rows
 from socrates_kernels.gpu.softmax import softmax_rows
-from socrates_kernels.gpu.split import WORDS_PER_PART, Parts, scan_parts
+from socrates_kernels.gpu.split import FIELDS, Parts, scan_parts
 from socrates_kernels.gpu.words import FACTOR_WORDS, PREDICTION, SCANNED_PER_ROW
 from socrates_kernels.interface import (
     EXACT_ENTRIES,
@@ -30,6 +39,7 @@ from socrates_kernels.interface import (
     Mixed,
     Pending,
     ScoreSpec,
+    Shard,
     Tally,
     fresh_like,
     is_planar,
@@ -61,9 +71,9 @@ class GpuKernels:
     def loss_rows(
         self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None
     ) -> tuple[Tensor | None, Tensor, Pending]:
-        out = _loss_rows(logits, batch, spec, tally, False)
-        moved = out.loss.new_empty(0) if out.moved is None else out.moved
-        return out.loss if spec.reduction == NONE else None, out.saved, Pending(moved, out.sums)
+        return _uncommitted(
+            _loss_rows(logits, _plan_loss(logits, spec, tally, False), batch, spec, tally), spec
+        )
 
     def commit(self, pending: Pending, batch: Batch, spec: LossSpec) -> tuple[Tensor, Tensor]:
         loss = pending.sums.new_empty((), dtype=torch.float32)
@@ -75,7 +85,7 @@ class GpuKernels:
     def loss_forward(
         self, logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None
     ) -> tuple[Tensor, Tensor]:
-        out = _loss_rows(logits, batch, spec, tally, batch.span == 1)
+        out = _loss_rows(logits, _plan_loss(logits, spec, tally, batch.span == 1), batch, spec, tally)
         if out.sums is not None:
             _commit(out, batch, spec.reduction)
         return out.loss, out.saved
@@ -122,43 +132,104 @@ class GpuKernels:
     def score_rows(
         self, logits: Tensor, labels: Tensor | None, spec: ScoreSpec, tally: Tally, keep: Collection[str]
     ) -> dict[str, Tensor]:
-        plan = plan_scores(
-            logits.shape, logits.stride(), logits.itemsize, not logits.data_ptr() % 16, spec.idk
-        )
+        return _score_rows(logits, _plan_scores(logits, spec.idk), labels, spec, tally, keep)
+
+    def scan_shard(
+        self, logits: Tensor, labels: Tensor | None, shard: Shard, temperature: float, mean_gap: bool
+    ) -> Tensor:
+        plan = _plan_scores(logits, shard.has_idk)
         layout, tile, programs, parts = plan
-        scale = 1 / spec.temperature
+        batch = _NO_BATCH if labels is None else Batch(labels - shard.first)
+        scale = 1 / temperature
         if tile.split:
-            parts = _scan_parts(logits, plan, _NO_BATCH, scale, False)
-        ignores = labels is not None and spec.ignore_index is not None
-        truth = TrueLabels(labels, int(ignores), spec.ignore_index or 0, spec.first_row)
-        scanned = logits.new_empty(SCANNED_PER_ROW, layout.rows, dtype=torch.int32)
-        scan_logits.launch(programs, (tile,), logits, layout, parts, truth, scale, scanned)
+            parts = _scan_parts(logits, plan, batch, scale, mean_gap)
+        scans = logits.new_empty(FIELDS.value, layout.rows, dtype=torch.float32)
+        scan_shard_rows.launch(
+            programs, (tile, mean_gap), logits, layout, parts, batch, shard.first, scale, scans
+        )
+        return scans
 
-        names = [name for name in FLOAT_FIELDS if name in keep]
-        floats = logits.new_empty(len(names), layout.rows, dtype=torch.float32)
-        wanted = sum(1 << FLOAT_FIELDS.index(name) for name in names)
-        _bin_rows(scanned, layout, truth, scale, tally, KeptFields(floats, wanted))
-        fields = {name: floats[line] for line, name in enumerate(names)}
-        if "prediction" in keep:
-            fields["prediction"] = scanned[PREDICTION.value].long()
-        if "correct" in keep:
-            fields["correct"] = scanned[PREDICTION.value] == (-1 if labels is None else labels)
-        if "pnorm_key" in keep:
-            keys = logits.new_empty(layout.rows, dtype=torch.float32)
-            tile = shapes.elementwise_tile(layout.classes, is_planar(logits))
-            pnorm_rows.launch(ceil_div(layout.rows, tile.rows), (tile,), logits, layout, scanned, keys)
-            fields["pnorm_key"] = keys
-        return fields
+    def merge_scans(self, parts: Tensor, shard: Shard, temperature: float) -> Tensor:
+        shards, _, rows = parts.shape
+        tile = shapes.merge_tile(shards)
+        layout = plans.plan_merged(rows, shard).layout
+        scans = torch.empty_like(parts[0])
+        each = Parts(parts, shards, shard.width)
+        merge_shards.launch(ceil_div(rows, tile.rows), (tile,), scans, layout, each, 1 / temperature)
+        return scans
+
+    def loss_rule(
+        self, scans: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None, shard: Shard
+    ) -> tuple[Tensor | None, Tensor, Pending]:
+        scan = plans.plan_merged(scans.shape[1], shard)
+        plan = plans.plan_rule(scan, spec, tally is not None, False, shard.first)
+        return _uncommitted(_loss_rows(scans, plan, batch, spec, tally), spec)
+
+    def score_rule(
+        self,
+        scans: Tensor,
+        labels: Tensor | None,
+        spec: ScoreSpec,
+        tally: Tally,
+        keep: Collection[str],
+        shard: Shard,
+    ) -> dict[str, Tensor]:
+        return _score_rows(scans, plans.plan_merged(scans.shape[1], shard), labels, spec, tally, keep)
 
 
-def _loss_rows(
-    logits: Tensor, batch: Batch, spec: LossSpec, tally: Tally | None, may_commit: bool
-) -> Results:
-    """Scan the rows and apply the rule. `sums` is None if the same launch could also do the commit."""
+def _plan_scores(logits: Tensor, idk: bool) -> ScanPlan:
+    return plan_scores(logits.shape, logits.stride(), logits.itemsize, not logits.data_ptr() % 16, idk)
+
+
+def _plan_loss(logits: Tensor, spec: LossSpec, tally: Tally | None, may_commit: bool) -> LossPlan:
     aligned = not logits.data_ptr() % 16
-    scan, settings, constants, loss_shape, saved_size = plan_loss(
+    return plan_loss(
         logits.shape, logits.stride(), logits.itemsize, aligned, spec, tally is not None, may_commit
     )
+
+
+def _score_rows(
+    logits: Tensor,
+    plan: ScanPlan,
+    labels: Tensor | None,
+    spec: ScoreSpec,
+    tally: Tally,
+    keep: Collection[str],
+) -> dict[str, Tensor]:
+    layout, tile, programs, parts = plan
+    scale = 1 / spec.temperature
+    if tile.split:
+        parts = _scan_parts(logits, plan, _NO_BATCH, scale, False)
+    ignores = labels is not None and spec.ignore_index is not None
+    truth = TrueLabels(labels, int(ignores), spec.ignore_index or 0, spec.first_row)
+    scanned = logits.new_empty(SCANNED_PER_ROW, layout.rows, dtype=torch.int32)
+    scan_logits.launch(programs, (tile,), logits, layout, parts, truth, scale, scanned)
+
+    names = [name for name in FLOAT_FIELDS if name in keep]
+    floats = logits.new_empty(len(names), layout.rows, dtype=torch.float32)
+    wanted = sum(1 << FLOAT_FIELDS.index(name) for name in names)
+    _bin_rows(scanned, layout, truth, scale, tally, KeptFields(floats, wanted))
+    fields = {name: floats[line] for line, name in enumerate(names)}
+    if "prediction" in keep:
+        fields["prediction"] = scanned[PREDICTION.value].long()
+    if "correct" in keep:
+        fields["correct"] = scanned[PREDICTION.value] == (-1 if labels is None else labels)
+    if "pnorm_key" in keep:
+        keys = logits.new_empty(layout.rows, dtype=torch.float32)
+        tile = shapes.elementwise_tile(layout.classes, is_planar(logits))
+        pnorm_rows.launch(ceil_div(layout.rows, tile.rows), (tile,), logits, layout, scanned, keys)
+        fields["pnorm_key"] = keys
+    return fields
+
+
+def _uncommitted(out: Results, spec: LossSpec) -> tuple[Tensor | None, Tensor, Pending]:
+    moved = out.loss.new_empty(0) if out.moved is None else out.moved
+    return out.loss if spec.reduction == NONE else None, out.saved, Pending(moved, out.sums)
+
+
+def _loss_rows(logits: Tensor, plan: LossPlan, batch: Batch, spec: LossSpec, tally: Tally | None) -> Results:
+    """Scan the rows and apply the rule. `sums` is None if the same launch could also do the commit."""
+    scan, settings, constants, loss_shape, saved_size = plan
     layout, tile, programs, parts = scan
     if INTERPRETED:
         refuse_on_cpu(batch, spec, layout.classes)
@@ -184,7 +255,7 @@ def _loss_rows(
 def _scan_parts(logits: Tensor, plan: ScanPlan, batch: Batch, scale: float, mean_gap: bool) -> Parts:
     _, per_row, width = plan.parts
     programs = plan.layout.rows * per_row
-    parts = Parts(logits.new_empty(WORDS_PER_PART * programs, dtype=torch.int32), per_row, width)
+    parts = Parts(logits.new_empty(FIELDS.value * programs, dtype=torch.float32), per_row, width)
     constants = (shapes.PART.tile(logits.itemsize), mean_gap)
     scan_parts.launch(programs, constants, logits, plan.layout, batch, parts, scale)
     return parts

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from socrates_kernels.gpu.any_scan import scan
+from socrates_kernels.gpu.any_scan import idk_logit, label_logit, scan
 from socrates_kernels.gpu.arithmetic import INF, only_if, weighted
 from socrates_kernels.gpu.commit import NONE, Results, reduce_loss
 from socrates_kernels.gpu.labels import BatchTensors, Labels, LabelSettings, read_labels
 from socrates_kernels.gpu.launch import Int32, Kernel
 from socrates_kernels.gpu.mixed import add_other, smooth
-from socrates_kernels.gpu.rows import Layout, load_column, load_idk, program_rows, row_address
+from socrates_kernels.gpu.rows import Layout, load_column, program_rows, row_address
 from socrates_kernels.gpu.rules import (
     Probabilities,
     Rule,
@@ -48,6 +48,7 @@ class Settings(NamedTuple):
     label_settings: LabelSettings
     lines: OptionalLines
     reduction: Int32
+    first_column: Int32  # Of this process's shard, from which the saved columns count.
 
 
 class Steps(NamedTuple):
@@ -73,13 +74,14 @@ def _row_results(
     address: tl.tensor,
     layout: Layout,
     s: Scan,
+    z_y: tl.tensor,
     z_u: tl.tensor,
     labels: Labels,
     rule: Rule,
     STEPS: tl.constexpr,
 ) -> RowResults:
     z_u = tl.where(rule.uses_idk != 0, z_u, -INF)
-    p = probabilities(s, load_column(address, layout, labels.y), z_u)
+    p = probabilities(s, z_y, z_u)
     source, not_source = target_source(p, rule)
     if STEPS.mixed:
         p_other = probabilities(s, load_column(address, layout, labels.other), z_u)
@@ -102,7 +104,7 @@ def _row_results(
 @triton.jit
 def _save(
     words: Words,
-    lines: OptionalLines,
+    settings: Settings,
     results: RowResults,
     labels: Labels,
     rival: tl.tensor,
@@ -112,15 +114,17 @@ def _save(
     STEPS: tl.constexpr,
 ) -> None:
     terms = results.terms
+    lines = settings.lines
+    first = settings.first_column if TILE.merged else 0
     factor = tl.where((tl.abs(terms.loss) < INF) | (weight == 0), weight, float("nan"))
     store_line(words, PEAK, results.p.peak, TILE)
     store_line(words, SCALE, weighted(factor, -terms.total * results.p.p_peak), TILE)
-    store_line(words, LABEL, labels.y, TILE)
+    store_line(words, LABEL, labels.y - first, TILE)
     store_line(words, AT_LABEL, weighted(factor, terms.at_y), TILE)
     if lines.at_idk != 0:
         store_line(words, lines.at_idk, weighted(factor, terms.at_u), TILE)
     if lines.rival != 0:
-        store_line(words, lines.rival, rival, TILE)
+        store_line(words, lines.rival, rival - first, TILE)
         store_line(words, lines.rival + 1, weighted(factor, terms.at_k), TILE)
     if STEPS.soft:
         store_line(words, lines.floor, weighted(factor, labels.epsilon / classes), TILE)
@@ -150,20 +154,20 @@ def loss_rows(
     row, live = program_rows(program, layout.rows, TILE)
     address = row_address(logits, layout, row)
     labels = read_labels(address, layout, batch, num_targets, settings.label_settings, row, live, STEPS.mixed)
-    avoid = tl.where(settings.rule.uses_rival != 0, labels.y, -1)
-    s = scan(address, layout, parts, row, avoid, 1.0, TILE, STEPS.soft)
-    z_u = load_idk(address, layout, live)
+    s = scan(address, layout, parts, row, labels.y, settings.rule.uses_rival != 0, 1.0, TILE, STEPS.soft)
+    z_y = label_logit(address, layout, labels.y, TILE)
+    z_u = idk_logit(address, layout, live, TILE)
     if STEPS.metered:
-        z_true = load_column(address, layout, labels.true)
+        z_true = load_column(address, layout, labels.true) if STEPS.mixed else z_y
         store_scan(Words(out.scanned + row, layout.rows, live), s, z_true, z_u, TILE)
-    results = _row_results(address, layout, s, z_u, labels, settings.rule, STEPS)
+    results = _row_results(address, layout, s, z_y, z_u, labels, settings.rule, STEPS)
 
     # An ignored row gives 0 whatever it holds, and so does a zero weight times an infinite loss.
     loss = results.terms.loss
     weight = tl.where((labels.y >= 0) & (loss != loss), float("nan"), labels.weight)
     row_loss = weighted(weight, loss)
     saved = Words(out.saved + FACTOR_WORDS + row, layout.rows, live)
-    _save(saved, settings.lines, results, labels, s.rival, weight, layout.classes, TILE, STEPS)
+    _save(saved, settings, results, labels, s.rival, weight, layout.classes, TILE, STEPS)
     tl.store(out.loss + row, row_loss, only_if(settings.reduction == NONE, live))
 
     moves = only_if(num_targets >= 0, (labels.y >= 0) & (tl.abs(loss) < INF))

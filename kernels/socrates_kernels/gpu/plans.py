@@ -17,7 +17,7 @@ from socrates_kernels.gpu.rules import rule_for
 from socrates_kernels.gpu.shapes import Shape, Tile, tile_for
 from socrates_kernels.gpu.split import Parts
 from socrates_kernels.gpu.words import ALWAYS_SAVED, FACTOR_WORDS, OptionalLines
-from socrates_kernels.interface import MEAN, NONE, SUM, LossSpec
+from socrates_kernels.interface import MEAN, NONE, SUM, LossSpec, Shard
 
 _PLANS = 256
 _NOT_SPLIT = Parts(None, 0, 0)
@@ -116,6 +116,12 @@ def _plan_scan(
     return ScanPlan(layout, tile, ceil_div(layout.rows, tile.rows), parts)
 
 
+def plan_merged(rows: int, shard: Shard) -> ScanPlan:
+    """Plan a kernel that reads the merged scans of sharded rows in place of logits."""
+    layout = Layout(rows, rows, 0, 1, 0, shard.classes, int(shard.idk))
+    return ScanPlan(layout, shapes.MERGED, ceil_div(rows, shapes.MERGED.rows), _NOT_SPLIT)
+
+
 @lru_cache(_PLANS)
 def plan_scores(shape: Sizes, strides: Sizes, itemsize: int, aligned: bool, idk: bool) -> ScanPlan:
     """Plan the metrics' scan. `aligned` is whether the logits start at a multiple of 16 bytes."""
@@ -133,20 +139,25 @@ def plan_loss(
     may_commit: bool,
 ) -> LossPlan:
     """Plan a forward pass. With `may_commit`, a batch that fits one program needs no `commit_loss`."""
-    if spec.reduction not in (MEAN, SUM, NONE):
-        raise ValueError(f"there is no reduction {spec.reduction!r}")
     rows = prod(shape) // shape[1]
     largest = shapes.ONE_PROGRAM[-1]
     small = may_commit and rows <= largest.rows and shape[1] <= largest.widest and strides[1] == 1
     scan = _plan_scan(
         shapes.ONE_PROGRAM if small else shapes.LOSS, shape, strides, itemsize, aligned, spec.idk
     )
+    return plan_rule(scan, spec, metered, small or (may_commit and scan.tile.split), 0)
+
+
+def plan_rule(scan: ScanPlan, spec: LossSpec, metered: bool, commits: bool, first_column: int) -> LossPlan:
+    """Plan the rest of a forward pass, given its scan."""
+    if spec.reduction not in (MEAN, SUM, NONE):
+        raise ValueError(f"there is no reduction {spec.reduction!r}")
+    rows = scan.layout.rows
     lines, _ = saved_lines(spec)
     label_settings = LabelSettings(spec.ignore_index, 1.0 - spec.smoothing, float(spec.smoothing))
-    commits = small or (may_commit and scan.tile.split)
     return LossPlan(
         scan,
-        Settings(rule_for(spec), label_settings, lines, spec.reduction),
+        Settings(rule_for(spec), label_settings, lines, spec.reduction, first_column),
         (scan.tile, Steps(lines.floor != 0, spec.mixed, metered, commits)),
         (rows,) if spec.reduction == NONE else (),
         saved_size(rows, spec),

@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 
 from socrates_kernels import interface
-from socrates_kernels.gpu.any_scan import scan
+from socrates_kernels.gpu.any_scan import idk_logit, label_logit, scan
 from socrates_kernels.gpu.arithmetic import INF, exp, log1p, one_minus_exp, only_if
 from socrates_kernels.gpu.bins import add_confidence, add_key, add_total
 from socrates_kernels.gpu.launch import Float32, Float32s, Int32, Int64, Int64s, Kernel
-from socrates_kernels.gpu.rows import Layout, is_given, load_column, load_idk, program_rows, row_address
+from socrates_kernels.gpu.rows import Layout, is_given, program_rows, row_address
 from socrates_kernels.gpu.split import Parts
 from socrates_kernels.gpu.words import (
     IDK_LOGIT,
@@ -77,9 +77,9 @@ def scan_logits(
     row, live = program_rows(first_program + tl.program_id(0), layout.rows, TILE)
     address = row_address(logits, layout, row)
     label = tl.load(truth.labels + row, only_if(is_given(truth.labels), live), other=-1)
-    s = scan(address, layout, parts, row, tl.full(row.shape, -1, tl.int32), scale, TILE, False)
-    z_y = load_column(address, layout, label)
-    store_scan(Words(scanned + row, layout.rows, live), s, z_y, load_idk(address, layout, live), TILE)
+    s = scan(address, layout, parts, row, label.to(tl.int32), False, scale, TILE, False)
+    z_y = label_logit(address, layout, label, TILE)
+    store_scan(Words(scanned + row, layout.rows, live), s, z_y, idk_logit(address, layout, live, TILE), TILE)
 
 
 @triton.jit

@@ -20,6 +20,7 @@ class Tile(NamedTuple):
     planar: bool = False
     pack: int = 1  # The neighbouring rows of a plane in one access.
     split: bool = False  # Whether the rows were scanned in parts, which then fill the slots.
+    merged: bool = False  # Whether the scan is done, by the processes that share the columns.
 
 
 class Shape(NamedTuple):
@@ -85,6 +86,7 @@ FEW_PLANAR_ROWS = 65536
 PART = Shape(MAX_COLUMNS, 1, 512, 8)
 PART_COLUMNS = 8192
 MERGE = Tile(128, 8, slots=32, split=True)
+MERGED = Tile(128, 4, merged=True)
 
 # For `pnorm_rows` and `find_peaks`, which read an element at a time.
 _ELEMENTWISE = {32: Tile(32, 4, 16), 2048: Tile(4, 4, 128), MAX_COLUMNS: Tile(1, 8, 2048)}
@@ -109,6 +111,12 @@ def tile_for(table: list[Shape], columns: int, itemsize: int, aligned: bool) -> 
     """The table's tile, or the strided one for wide rows that cannot be read 16 bytes at a time."""
     shape = shape_for(table, columns)
     return (shape if aligned or not shape.groups else STRIDED).tile(itemsize, aligned)
+
+
+def merge_tile(shards: int) -> Tile:
+    """The tile that merges this many shards of each row."""
+    slots = max(1 << (shards - 1).bit_length(), MERGE.slots)
+    return MERGE._replace(rows=max(MERGE.rows * MERGE.slots // slots, 1), slots=slots)
 
 
 def elementwise_tile(columns: int, planar: bool) -> Tile:

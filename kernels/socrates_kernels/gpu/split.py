@@ -1,4 +1,8 @@
-"""A few very wide rows: `scan_parts` gives each part of a row a program, and the next kernel merges them."""
+"""Rows that are scanned in parts, and then merged.
+
+The parts are those of a few very wide rows, each of which gets a program, or the shards of several processes.
+Either way a part leaves the `interface.SCAN_FIELDS` of each row.
+"""
 
 from typing import NamedTuple
 
@@ -7,20 +11,56 @@ import triton.language as tl
 
 from socrates_kernels.gpu.arithmetic import INF, LOG2_E, finite, weighted
 from socrates_kernels.gpu.labels import BatchTensors, order_labels
-from socrates_kernels.gpu.launch import Int32, Int32s, Kernel
-from socrates_kernels.gpu.rows import Layout, is_given, load_tile, row_address
-from socrates_kernels.gpu.scan import NO_COLUMN, Scan, scan_rows
+from socrates_kernels.gpu.launch import Float32s, Int32, Kernel
+from socrates_kernels.gpu.rows import Layout, is_given, load, load_tile, row_address
+from socrates_kernels.gpu.scan import Scan, scan_rows
+from socrates_kernels.interface import SCAN_FIELDS
 
-WORDS_PER_PART = len(Scan._fields)
-TOP, SECOND, REST, SQUARES, PREDICTION, RIVAL, MEAN_GAP = map(tl.constexpr, range(WORDS_PER_PART))
+FIELDS = tl.constexpr(len(SCAN_FIELDS))
+TOP, SECOND, REST, SQUARES, MEAN_GAP, LABEL_LOGIT, IDK_LOGIT, RIVAL = map(tl.constexpr, range(FIELDS.value))
 
 
 class Parts(NamedTuple):
     """How each row is split, and the scans of its parts."""
 
-    scans: Int32s  # By (field of a `Scan`, part, row).
+    scans: Float32s  # By (part, field, row).
     per_row: Int32
     width: Int32  # Of each but the last.
+
+
+@triton.jit
+def store_fields(
+    at: tl.tensor, rows: tl.tensor, s: Scan, z_y: tl.tensor, z_u: tl.tensor, first: tl.tensor, live: tl.tensor
+) -> None:
+    """Store the scan of a part that starts at column `first`. `at` is each row's place in the first field."""
+    has_rival = tl.where(z_y == s.top, s.second, s.top) > -INF
+    tl.store(at + rows * TOP, s.top, live)
+    tl.store(at + rows * SECOND, s.second, live)
+    tl.store(at + rows * REST, s.rest, live)
+    tl.store(at + rows * SQUARES, s.squares, live)
+    tl.store(at + rows * MEAN_GAP, tl.where(s.top > -INF, s.mean_gap, 0.0), live)
+    tl.store(at + rows * LABEL_LOGIT, z_y, live)
+    tl.store(at + rows * IDK_LOGIT, z_u, live)
+    tl.store(at + rows * RIVAL, tl.where(has_rival, first + s.rival, -1).to(tl.float32, bitcast=True), live)
+
+
+@triton.jit
+def _prediction(
+    top: tl.tensor, second: tl.tensor, z_y: tl.tensor, label: tl.tensor, rival: tl.tensor
+) -> tl.tensor:
+    return tl.where((z_y == top) & ((top > second) | (label < rival)), label, rival)
+
+
+@triton.jit
+def load_fields(at: tl.tensor, rows: tl.tensor, label: tl.tensor) -> Scan:
+    """Load the scan of whole rows. `label` is the one that they were scanned with."""
+    top = tl.load(at + rows * TOP)
+    second = tl.load(at + rows * SECOND)
+    rest = tl.load(at + rows * REST)
+    squares = tl.load(at + rows * SQUARES)
+    rival = tl.load(at + rows * RIVAL).to(tl.int32, bitcast=True)
+    prediction = _prediction(top, second, tl.load(at + rows * LABEL_LOGIT), label, rival)
+    return Scan(top, second, rest, squares, prediction, rival, tl.load(at + rows * MEAN_GAP))
 
 
 @Kernel
@@ -34,30 +74,30 @@ def scan_parts(
     TILE: tl.constexpr,
     WITH_MEAN_GAP: tl.constexpr,
 ) -> None:
-    """Scan one part of one row. The batch's label, if it has any, is the column that cannot be the rival."""
+    """Scan one part of one row, without idk. The batch may have no labels."""
     program = first_program + tl.program_id(0)
     part = program % parts.per_row
     row = (program // parts.per_row).to(tl.int64) + tl.arange(0, 1)
     address = row_address(logits, layout, row)
+    first = part * parts.width
+    width = tl.minimum(parts.width, layout.classes - first)
     avoid = tl.full((1,), -1, tl.int32)
     if is_given(batch.labels):
         label = tl.load(batch.labels + row)
         if is_given(batch.other):
             label, _ = order_labels(address, layout, label, tl.load(batch.other + row))
-        avoid = tl.where((label >= 0) & (label < layout.classes), label, -1).to(tl.int32)
+        avoid = tl.where((label >= first) & (label < first + width), label - first, -1).to(tl.int32)
 
-    first = part * parts.width
-    width = tl.minimum(parts.width, layout.classes - first)
-    s = scan_rows(address + first, width, 1, avoid - first, inverse_temperature, TILE, WITH_MEAN_GAP)
-    at = parts.scans + part * layout.rows + row
-    size = parts.per_row * layout.rows
-    tl.store(at + size * TOP, s.top.to(tl.int32, bitcast=True))
-    tl.store(at + size * SECOND, s.second.to(tl.int32, bitcast=True))
-    tl.store(at + size * REST, s.rest.to(tl.int32, bitcast=True))
-    tl.store(at + size * SQUARES, s.squares.to(tl.int32, bitcast=True))
-    tl.store(at + size * PREDICTION, tl.where(s.prediction == NO_COLUMN, NO_COLUMN, s.prediction + first))
-    tl.store(at + size * RIVAL, tl.where(s.rival == NO_COLUMN, NO_COLUMN, s.rival + first))
-    tl.store(at + size * MEAN_GAP, s.mean_gap.to(tl.int32, bitcast=True))
+    s = scan_rows(address + first, width, 1, avoid, inverse_temperature, TILE, WITH_MEAN_GAP)
+    z_y = load(address + first + avoid, avoid >= 0)
+    at = parts.scans + part * FIELDS * layout.rows + row
+    store_fields(at, layout.rows, s, z_y, tl.full((1,), -INF, tl.float32), first, row >= 0)
+
+
+@triton.jit
+def _only_one(logits: tl.tensor) -> tl.tensor:
+    """The logit of the part that has one, where the others have -inf. Unlike a maximum, it keeps NaN."""
+    return tl.where(tl.sum((logits != logits).to(tl.int32), 0) > 0, float("nan"), tl.max(logits, 0))
 
 
 @triton.jit
@@ -65,39 +105,39 @@ def merge_parts(
     parts: Parts,
     layout: Layout,
     row: tl.tensor,
-    avoid: tl.tensor,
+    label: tl.tensor,
     inverse_temperature: tl.tensor,
     TILE: tl.constexpr,
     WITH_MEAN_GAP: tl.constexpr,
-) -> Scan:
-    """Combine the scans of each row's parts into the scan of the row."""
+) -> tuple[Scan, tl.tensor, tl.tensor]:
+    """Combine the scans of each row's parts. Also returns the logits of the label and of idk."""
     scale = inverse_temperature * LOG2_E
+    rows = layout.rows
     part = tl.arange(0, TILE.slots)[:, None] + tl.full(row.shape, 0, tl.int32)[None, :]
     exists = part < parts.per_row
-    at = parts.scans.to(tl.pointer_type(tl.float32)) + part * layout.rows + row[None, :]
-    size = parts.per_row * layout.rows
+    at = parts.scans + part * FIELDS * rows + row[None, :]
 
-    tops = load_tile(at + size * TOP, exists)
+    tops = load_tile(at + rows * TOP, exists)
+    seconds = load_tile(at + rows * SECOND, exists)
     top = tl.max(tops, 0)
-    winner = tl.min(tl.where(tops == top[None, :], part, parts.per_row - 1), 0)
-    of_winner = parts.scans + winner * layout.rows + row
-    prediction = tl.load(of_winner + size * PREDICTION)
-    seconds = load_tile(at + size * SECOND, exists)
-    candidates = tl.where(part == winner[None, :], seconds, tops)
-    second = tl.max(candidates, 0)
-    # In the part that holds the second logit, that is the first largest column other than the prediction.
-    holder = tl.min(tl.where(candidates == second[None, :], part, parts.per_row - 1), 0)
-    runner_up = tl.load(parts.scans + holder * layout.rows + row + size * RIVAL)
-    rival = tl.where(prediction == avoid, tl.where(second > -INF, runner_up, NO_COLUMN), prediction)
+    wins = part == tl.min(tl.where(tops == top[None, :], part, parts.per_row - 1), 0)[None, :]
+    second = tl.max(tl.where(wins, seconds, tops), 0)
+
+    label_logits = load_tile(at + rows * LABEL_LOGIT, exists)
+    rival_logits = tl.where(label_logits == tops, seconds, tops)
+    holder = tl.min(tl.where(rival_logits == tl.max(rival_logits, 0)[None, :], part, parts.per_row - 1), 0)
+    rival = tl.load(parts.scans + (holder * FIELDS + RIVAL) * rows + row).to(tl.int32, bitcast=True)
+    prediction = _prediction(top, second, tl.max(label_logits, 0), label, rival)
 
     base = finite(second)[None, :]
-    e = tl.where(part == winner[None, :], 0.0, tl.exp2((tops - base) * scale))
+    e = tl.where(wins, 0.0, tl.exp2((tops - base) * scale))
     carried = tl.exp2((seconds - base) * scale)
-    rest = tl.sum(tl.where(exists, e + load_tile(at + size * REST, exists) * carried, 0.0), 0)
-    squares = e * e + load_tile(at + size * SQUARES, exists) * carried * carried
+    rest = tl.sum(tl.where(exists, e + load_tile(at + rows * REST, exists) * carried, 0.0), 0)
+    squares = e * e + load_tile(at + rows * SQUARES, exists) * carried * carried
     mean_gap = tl.full(row.shape, 0, tl.float32)
     if WITH_MEAN_GAP:
-        width = tl.where(exists, tl.minimum(parts.width, layout.classes - part * parts.width), 0)
-        gaps = load_tile(at + size * MEAN_GAP, exists) + (finite(top)[None, :] - tops)
-        mean_gap = tl.sum(weighted(width / layout.classes, gaps), 0)
-    return Scan(top, second, rest, tl.sum(tl.where(exists, squares, 0.0), 0), prediction, rival, mean_gap)
+        width = tl.minimum(parts.width, tl.maximum(layout.classes - part * parts.width, 0))
+        gaps = load_tile(at + rows * MEAN_GAP, exists) + (finite(top)[None, :] - tops)
+        mean_gap = tl.sum(weighted(tl.where(exists, width, 0) / layout.classes, gaps), 0)
+    s = Scan(top, second, rest, tl.sum(tl.where(exists, squares, 0.0), 0), prediction, rival, mean_gap)
+    return s, _only_one(label_logits), _only_one(load_tile(at + rows * IDK_LOGIT, exists))
