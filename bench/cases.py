@@ -20,7 +20,9 @@ _PIXELS = (
     "compiled_cross_entropy",
     "copy",
 )
-_HEAD = ("fused", "unfused", "cross_entropy", "chunked", "products")
+_UPSAMPLED = [((4, 151, 32, 32), 8), ((4, 20, 128, 128), 4)]
+_DRAWN = ("fused", "drawn", "products")
+_HEAD = ("fused", "drawn", "unfused", "cross_entropy", "chunked", "products")
 _ECE = ("fused", "eager", "torchmetrics", "read")
 _CURVE = ("fused", "eager", "read")
 _BATCH_128 = [(128, 11), (128, 101)]
@@ -37,7 +39,20 @@ CPU = [
         Case("loss", shape, contenders=_PIXELS)
         for shape in [(8, 20, 256, 256), (2, 151, 256, 256), (8, 3, 512, 512)]
     ),
-    *(Case("head", shape, width=width, contenders=_HEAD) for shape, width in _HEADS),
+    *(
+        Case("head", shape, width=width, draws=256, contenders=(*_HEAD, "capped", "frozen", "frozen_none"))
+        for shape, width in _HEADS
+    ),
+    Case("head", (1024, 100001), width=256, draws=256, contenders=_DRAWN),
+    *(
+        Case("head", shape, width=width, draws=256, peaked=True, contenders=_DRAWN)
+        for shape, width in [*_HEADS, ((1024, 100001), 256)]
+    ),
+    Case("head", (2048, 50258), torch.bfloat16, width=768, contenders=("fused", "products")),
+    *(
+        Case("upsampled", shape, upsample=factor, contenders=("fused", "unfused", "cross_entropy"))
+        for shape, factor in _UPSAMPLED
+    ),
     Case("ece", _METRIC_SHAPES[0], contenders=(*_ECE, "tenfold")),
     Case("ece", _METRIC_SHAPES[1], contenders=_ECE),
     *(Case("curve", shape, contenders=_CURVE) for shape in _METRIC_SHAPES),
@@ -57,12 +72,34 @@ _GPU_IN_BOTH_DTYPES = [
 ]
 GPU = [
     *(
+        Case(
+            "head",
+            (8192, 128257),
+            torch.bfloat16,
+            width=2048,
+            draws=256,
+            peaked=peaked,
+            contenders=(*_DRAWN, "capped", "liger"),
+        )
+        for peaked in (False, True)
+    ),
+    *(
+        Case(
+            "upsampled",
+            (16, *shape[1:]),
+            torch.bfloat16,
+            upsample=factor,
+            contenders=("fused", "unfused", "cross_entropy"),
+        )
+        for shape, factor in _UPSAMPLED
+    ),
+    *(
         replace(case, dtype=dtype)
         for case in _GPU_IN_BOTH_DTYPES
         for dtype in (torch.bfloat16, torch.float32)
     ),
     *(
-        Case("head", shape, torch.bfloat16, width=width, contenders=(*_HEAD, "liger"))
+        Case("head", shape, torch.bfloat16, width=width, draws=256, contenders=(*_HEAD, "liger"))
         for shape, width in [*_HEADS, ((8192, 128257), 4096)]
     ),
 ]
@@ -91,7 +128,9 @@ def nearby(case: Case) -> Case:
 def tiny(case: Case) -> Case:
     _, columns, *image = case.shape
     shape = (2, min(columns, 20), 3, 5) if image else (3, min(columns, 1001))
-    return replace(case, shape=shape, width=case.width and 16)
+    return replace(
+        case, shape=shape, width=case.width and 16, draws=case.draws and 32, upsample=min(case.upsample, 2)
+    )
 
 
 _SHAPES = {"named": lambda case: case, "nearby": nearby, "tiny": tiny}

@@ -1,12 +1,14 @@
-"""Everything that needs a GPU, in one go: tests, benchmarks, compute-sanitizer and the sweep.
+"""Everything that needs a GPU, in one go: tests, compute-sanitizer, benchmarks and the sweep.
 
     make gpu [FLAGS="--only speed"]
 
-Every stage runs even if an earlier one fails. `--rehearse` goes through them all at tiny sizes in Triton's
-interpreter, to show that the commands work; it measures nothing of use.
+What has never run on a GPU comes first, among the stages and within them. The test with NCCL skips with one
+card. Every stage runs even if an earlier one fails. `--rehearse` goes through them all at tiny sizes in
+Triton's interpreter, to show that the commands work; it measures nothing of use.
 """
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -19,7 +21,9 @@ import torch
 
 PYTHON = sys.executable
 # The others have no GPU tests, and import packages that a GPU machine may lack.
-TESTED = ("kernels", "losses", "metrics", "verification", "selection", "training")
+TESTED = ("heads", "kernels", "losses", "metrics", "verification", "selection", "training")
+# The drawn gradient should be 1.5 times as fast as the exact head and as Liger-Kernel's in this case.
+DRAWN_TARGET = "head-8192x2048x128257-bfloat16"
 
 
 def stages(out: Path, rehearse: bool) -> dict[str, list]:
@@ -33,7 +37,7 @@ def stages(out: Path, rehearse: bool) -> dict[str, list]:
             "tests": [*tests, "tests/kernels/test_launches.py", "-k", "every_kernel"],
             "sanitizer": [*exercise, "interpreter"],
             "sweep": [*sweep, "--tiny"],
-            "speed": [*speed, *tiny, "--only", "128x11-bfloat16|ece.*x1001-bfloat16|16384x1001"],
+            "speed": [*speed, *tiny, "--only", f"128x11-bfloat16|ece.*x1001-bfloat16|{DRAWN_TARGET}$"],
         }
     workers = ["-n", str(min(os.cpu_count(), 12))] if find_spec("xdist") else []
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
@@ -41,10 +45,17 @@ def stages(out: Path, rehearse: bool) -> dict[str, list]:
     memcheck = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, "--error-exitcode", "1"]
     return {
         "tests": [*tests, *workers, *(f"tests/{folder}" for folder in TESTED), "--on-gpu"],
-        "speed": [*speed, "--device", "cuda", "--rounds", "9"],
         "sanitizer": [*memcheck, *exercise, "cuda"],
+        "speed": [*speed, "--device", "cuda", "--rounds", "9"],
         "sweep": sweep,
     }
+
+
+def print_drawn_target(results: Path) -> None:
+    seconds = json.loads(results.read_text())["cases"][DRAWN_TARGET]["seconds"]
+    for name, rival in (("fused", "the exact head"), ("liger", "Liger-Kernel")):
+        speed = f"{seconds[name] / seconds['drawn']:.2f}×" if name in seconds else "not measured"
+        print(f"The drawn head against {rival}: {speed}; the target is 1.5×.")
 
 
 def main() -> int:
@@ -69,6 +80,8 @@ def main() -> int:
         start = time.perf_counter()
         if subprocess.call(command, env=os.environ | interpreter):
             failed.append(name)
+        elif name == "speed":
+            print_drawn_target(options.out / "gpu.json")
         print(
             f"== {name}: {'FAILED' if name in failed else 'done'} in {time.perf_counter() - start:.0f} s",
             flush=True,

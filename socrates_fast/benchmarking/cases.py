@@ -4,10 +4,12 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from socrates_fast.benchmarking.formulas import FORMULAS
+from socrates_fast.heads.linear import check_draws
 from socrates_kernels.interface import DTYPES, MAX_COLUMNS
 
 Shape = str | Sequence[int]
@@ -17,6 +19,7 @@ _METRIC_SHAPES = ("1000000x11", "10000x1001")
 DEFAULT_SHAPES = {
     "loss": ("128x11", "512x32001"),  # Only two, because torch.compile takes seconds over each.
     "head": ("1024x32001",),
+    "upsampled": ("4x21x32x32",),
     "ece": _METRIC_SHAPES,
     "curve": _METRIC_SHAPES,
 }
@@ -27,13 +30,16 @@ class Case:
     """One thing to time.
 
     Attributes:
-        job: `"loss"`, `"head"`, `"ece"` or `"curve"`.
-        shape: The logits' shape, idk included.
+        job: `"loss"`, `"head"`, `"upsampled"`, `"ece"` or `"curve"`.
+        shape: The logits' shape, idk included. With `upsample`, that of the coarse map.
         dtype: Their dtype.
         loss: The name of the loss.
         class_dim: The dimension of the classes.
         width: For a head, the width of its hidden states.
         contenders: The names of what to time. By default, the job's usual ones.
+        draws: For a head, the draws of its `"drawn"` contender.
+        peaked: Whether a head's logits are like a trained model's, and not nearly flat.
+        upsample: The factor by which a map's height and width are enlarged.
     """
 
     job: str
@@ -43,6 +49,9 @@ class Case:
     class_dim: int = 1
     width: int | None = None
     contenders: tuple[str, ...] = ()
+    draws: int | None = None
+    peaked: bool = False
+    upsample: int = 1
 
     def __post_init__(self) -> None:
         rank = len(self.shape)
@@ -66,6 +75,14 @@ class Case:
             raise ValueError(f"the head's width is {self.width}; it must be at least 1")
         if self.job == "head" and not self.classes_last:
             raise ValueError(f"class_dim is {self.class_dim}, but a head's classes are last")
+        check_draws(self.draws)
+        if self.job == "upsampled" and (rank != 4 or self.class_dim not in (1, -3)):
+            raise ValueError(
+                f"upsampling needs a map with its classes second, as in 4x21x32x32; "
+                f"the shape is {self.shape} and class_dim {self.class_dim}"
+            )
+        if not isinstance(self.upsample, int) or self.upsample < 1:
+            raise ValueError(f"upsample is {self.upsample!r}; it must be a whole number, at least 1")
 
     @property
     def columns(self) -> int:
@@ -93,7 +110,8 @@ class Case:
         return self.shape if self.width is None else (*self.shape[:-1], self.width, self.columns)
 
     def __str__(self) -> str:
-        return f"{self.job}-{'x'.join(map(str, self.sizes))}-{DTYPE_NAMES[self.dtype]}"
+        name = f"{self.job}-{'x'.join(map(str, self.sizes))}-{DTYPE_NAMES[self.dtype]}"
+        return f"{name}-peaked" if self.peaked else name
 
 
 def cases_for(
@@ -102,17 +120,29 @@ def cases_for(
     dtype: torch.dtype = torch.float32,
     loss: str = "socrates",
     head: int | None = None,
+    draws: int | None = None,
+    upsample: int | None = None,
     metrics: bool = False,
     class_dim: int | None = None,
 ) -> list[Case]:
     """Return the cases that `benchmark`'s arguments of the same names ask for."""
-    jobs = [*(["head"] if head is not None else []), *(["ece", "curve"] if metrics else [])] or ["loss"]
+    if draws is not None and head is None:
+        raise ValueError(f"draws is {draws}, but only a head has draws; give the head's width too")
+    if head is not None and upsample is not None:
+        raise ValueError("a linear head and upsampling take different shapes; time one at a time")
+    jobs: dict[str, dict[str, Any]] = {}
+    if head is not None:
+        jobs["head"] = {"width": head, "draws": draws}
+    if upsample is not None:
+        jobs["upsampled"] = {"upsample": upsample}
+    if metrics:
+        jobs |= {"ece": {}, "curve": {}}
     if class_dim is None:
         class_dim = 1 if head is None else -1
     listed = [shapes] if isinstance(shapes, str) else shapes
     cases = (
-        Case(job, _sizes_of(shape), dtype, loss, class_dim, head if job == "head" else None)
-        for job in jobs
+        Case(job, _sizes_of(shape), dtype, loss, class_dim, **options)
+        for job, options in (jobs or {"loss": {}}).items()
         for shape in listed or DEFAULT_SHAPES[job]
     )
     return list(dict.fromkeys(cases))

@@ -1,7 +1,7 @@
 """Each timed result against the float64 oracle: a fast wrong number stops the run."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,15 +25,15 @@ def require(what: str, error: float, tolerance: float) -> float:
     return error
 
 
-class _Expected:
-    """The oracle's results for one call of `criterion`. Make it before the call: it sets the targets."""
+class Expected:
+    """The oracle's mean loss and moved targets, which are complete once `gradients` has seen every row."""
 
     def __init__(
-        self, name: str, criterion: Any, labels: Tensor, index: Tensor | None, dtype: torch.dtype
+        self, name: str, labels: Tensor, index: Tensor | None, dtype: torch.dtype, smoothing: float = 0.0
     ) -> None:
         self.name = name
-        self.criterion = criterion
         self.labels = labels
+        self.smoothing = smoothing
         self.scale = len(labels) if dtype == torch.float16 else 1  # A mean's gradient would underflow.
         self.loss = torch.zeros((), dtype=torch.float64, device=labels.device)
         self.row_targets = self.loss.new_ones(len(labels))
@@ -41,7 +41,7 @@ class _Expected:
         if index is not None:
             self.row_index = index.flatten().repeat_interleave(len(labels) // index.numel())
             # With targets that all differ, a row that read the wrong one shows.
-            self.before = criterion.targets.copy_(torch.linspace(0.1, 1, len(criterion.targets))).double()
+            self.before = torch.linspace(0.1, 1, index.numel(), device=labels.device).double()
             self.row_targets = self.before[self.row_index]
 
     def gradients(self, logits: Tensor, first_row: int = 0) -> Iterator[tuple[slice, Tensor]]:
@@ -52,24 +52,31 @@ class _Expected:
             rows = slice(first_row + start, first_row + start + len(z))
             state = [self.row_targets[rows]] if ENTRIES[self.name].has_targets else []
             loss = oracle_loss(
-                self.name,
-                z,
-                self.labels[rows],
-                *state,
-                label_smoothing=self.criterion.label_smoothing,
-                reduction="sum",
+                self.name, z, self.labels[rows], *state, label_smoothing=self.smoothing, reduction="sum"
             )
             self.loss += loss.detach()
             (gradient,) = torch.autograd.grad(loss * (self.scale / len(self.labels)), z)
             yield slice(start, start + step), gradient
 
-    def require_loss_and_targets(self, loss: Tensor, tolerance: float) -> None:
+    def gradient(self, logits: Tensor, first_row: int = 0) -> Tensor:
+        """`gradients`, joined."""
+        return torch.cat([part for _, part in self.gradients(logits, first_row)])
+
+    def run(self, criterion: Any, step: Callable[[], Tensor], leaves: list[Tensor]) -> tuple[Tensor, ...]:
+        """Run a step from the oracle's targets. Returns the mean loss, and the leaves' scaled gradients."""
+        if self.row_index is not None:
+            criterion.targets.copy_(self.before)
+        loss = step().mean()
+        return loss, *torch.autograd.grad(loss * self.scale, leaves)
+
+    def require_loss_and_targets(self, criterion: Any, loss: Tensor, tolerance: float) -> None:
+        """Raise `WrongResult` unless the step's loss and the criterion's targets are the oracle's."""
         require("the loss", relative_error(loss, self.loss / len(self.labels)), tolerance)
         if self.row_index is not None:
             after = self.before.scatter_reduce(
                 0, self.row_index, self.row_targets, "mean", include_self=False
             )
-            require("a target", relative_error(self.criterion.targets, after), tolerance)
+            require("a target", relative_error(criterion.targets, after), tolerance)
 
 
 def check_loss(name: str, criterion: Any, logits: Tensor, labels: Tensor, index: Tensor | None) -> float:
@@ -79,28 +86,29 @@ def check_loss(name: str, criterion: Any, logits: Tensor, labels: Tensor, index:
         return values.movedim(criterion.class_dim, -1).flatten(0, -2)
 
     row_labels = as_rows(labels) if labels.is_floating_point() else labels.flatten()
-    expected = _Expected(name, criterion, row_labels, index, logits.dtype)
+    expected = Expected(name, row_labels, index, logits.dtype, criterion.label_smoothing)
     leaf = logits.detach().requires_grad_()
-    loss = criterion(leaf.clone(), labels, index)  # Nothing holds the clone, so it may be overwritten.
-    gradient = as_rows(torch.autograd.grad(loss * expected.scale, leaf)[0])
+    # Nothing holds the clone, so it may be overwritten.
+    loss, gradient = expected.run(criterion, lambda: criterion(leaf.clone(), labels, index), [leaf])
+    gradient = as_rows(gradient)
 
     squared_error = expected.loss.new_zeros(())
     squared_norm = expected.loss.new_zeros(())
     for rows, wanted in expected.gradients(as_rows(logits)):
         squared_error += (gradient[rows] - wanted).square().sum()
         squared_norm += wanted.square().sum()
-    expected.require_loss_and_targets(loss, TOLERANCES[torch.float32])
+    expected.require_loss_and_targets(criterion, loss, TOLERANCES[torch.float32])
     error = math.sqrt(squared_error / squared_norm) if squared_error else 0.0
     return require("the gradient", error, TOLERANCES[logits.dtype])
 
 
-def check_head(
-    name: str, criterion: Any, hidden: Tensor, weight: Tensor, labels: Tensor, index: Tensor | None
-) -> float:
-    """The same for `criterion.linear`. Its logits have the inputs' dtype, which sets the tolerance."""
-    expected = _Expected(name, criterion, labels.flatten(), index, weight.dtype)
-    loss = criterion.linear(hidden, weight, labels, index)
-    gradients = torch.autograd.grad(loss * expected.scale, (hidden, weight))
+def linear_gradients(
+    expected: Expected, hidden: Tensor, weight: Tensor, softcap: float | None
+) -> list[Tensor]:
+    """Return the oracle's gradients of a linear head. Its logits are rounded as those of `F.linear` are."""
+
+    def rounded(logits: Tensor) -> Tensor:
+        return logits.to(weight.dtype).double()
 
     wide_hidden = hidden.detach().flatten(0, -2).double()
     wide_weight = weight.detach().double()
@@ -108,13 +116,22 @@ def check_head(
     of_weight = torch.zeros_like(wide_weight)
     for start in range(0, len(wide_hidden), _HEAD_CHUNK_ROWS):
         chunk = slice(start, start + _HEAD_CHUNK_ROWS)
-        logits = wide_hidden[chunk] @ wide_weight.T
-        of_logits = torch.cat([wanted for _, wanted in expected.gradients(logits, start)])
+        logits = rounded(wide_hidden[chunk] @ wide_weight.T)
+        if softcap:
+            logits = rounded(softcap * (logits / softcap).tanh())
+        of_logits = expected.gradient(logits, start)
+        if softcap:
+            of_logits *= 1 - (logits / softcap).square()
         of_hidden[chunk] = of_logits @ wide_weight
         of_weight.addmm_(of_logits.T, wide_hidden[chunk])
-    tolerance = TOLERANCES[weight.dtype]
-    expected.require_loss_and_targets(loss, tolerance)
-    return max(
-        require("the gradient of hidden", relative_error(gradients[0].flatten(0, -2), of_hidden), tolerance),
-        require("the gradient of weight", relative_error(gradients[1], of_weight), tolerance),
-    )
+    return [of_hidden.view(hidden.shape), of_weight]
+
+
+def upsampled_gradient(expected: Expected, coarse: Tensor, enlarge: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return the oracle's gradient of a coarse map, one image at a time."""
+    gradients: list[Tensor] = []
+    for number, image in enumerate(coarse.detach().split(1)):
+        leaf = image.double().requires_grad_()
+        rows = enlarge(leaf).movedim(1, -1).flatten(0, -2)
+        gradients += torch.autograd.grad(rows, leaf, expected.gradient(rows, number * len(rows)))
+    return torch.cat(gradients)

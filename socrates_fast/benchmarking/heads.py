@@ -9,11 +9,15 @@ from torch import Tensor
 
 from socrates_fast.backends import Backend
 from socrates_fast.benchmarking.cases import Case
-from socrates_fast.benchmarking.checks import check_head
+from socrates_fast.benchmarking.checks import Expected, linear_gradients, require
 from socrates_fast.benchmarking.formulas import FORMULAS, cross_entropy
 from socrates_fast.benchmarking.inputs import head_inputs, shuffled
-from socrates_fast.benchmarking.job import Job, Unavailable
+from socrates_fast.benchmarking.job import Job, Unavailable, step
 from socrates_fast.benchmarking.timing import Call
+from socrates_fast.heads.linear import COLUMNS_PER_DRAW
+from socrates_fast.verification.findings import TOLERANCES, relative_error
+
+_CAP = 30.0
 
 
 class HeadJob(Job):
@@ -22,6 +26,10 @@ class HeadJob(Job):
     TITLE = "{} loss and its head"
     TITLES: ClassVar = {
         "fused": "Fused head",
+        "drawn": "Fused head, drawn gradient",
+        "capped": "Fused head, soft cap",
+        "frozen": "Fused head, frozen weight",
+        "frozen_none": 'Fused head, frozen weight, "none"',
         "unfused": "F.linear, fused loss",
         "eager": "F.linear, the formula",
         "cross_entropy": "F.linear, F.cross_entropy",
@@ -29,7 +37,7 @@ class HeadJob(Job):
         "liger": "Liger-Kernel",
         "products": "Three bare products",
     }
-    USUAL = tuple(TITLES)
+    USUAL = ("fused", "drawn", "unfused", "eager", "cross_entropy", "chunked", "liger", "products")
 
     def __init__(self, case: Case, device: torch.device, backend: Backend = "auto") -> None:
         super().__init__(case, device, backend)
@@ -37,18 +45,32 @@ class HeadJob(Job):
         self.hidden.requires_grad_()
         self.weight.requires_grad_()
         self.index = shuffled(case.shape[0], device)
+        self._oracle: dict[float | None, tuple[Expected, list[Tensor]]] = {}
 
     @staticmethod
     def bytes_needed(case: Case) -> int:
         # The check holds the inputs and their gradients several times over in float64.
         inputs = (case.rows + case.columns) * case.sizes[-2]
-        return case.elements * (2 * case.dtype.itemsize + 4 * 4) + inputs * (2 * case.dtype.itemsize + 6 * 8)
+        return case.elements * (2 * case.dtype.itemsize + 4 * 4) + inputs * (2 * case.dtype.itemsize + 8 * 8)
 
     def fused(self) -> Call:
-        criterion, index = self._criterion(self.index)
-        inputs = (self.hidden, self.weight, self.labels, index)
-        self.errors.append(check_head(self.case.loss, criterion, *inputs))
-        return self._step(lambda: criterion.linear(*inputs))
+        return self._checked(self.weight)
+
+    def drawn(self) -> Call:
+        if not 0 < (self.case.draws or 0) * COLUMNS_PER_DRAW <= self.case.columns:
+            raise Unavailable(
+                f"with under {COLUMNS_PER_DRAW} outputs for each draw, the exact gradient is used"
+            )
+        return self._checked(self.weight, draws=self.case.draws)
+
+    def capped(self) -> Call:
+        return self._checked(self.weight, softcap=_CAP)
+
+    def frozen(self) -> Call:
+        return self._checked(self.weight.detach())
+
+    def frozen_none(self) -> Call:
+        return self._checked(self.weight.detach(), reduction="none")
 
     def unfused(self) -> Call:
         criterion, index = self._criterion(self.index, class_dim=-1, overwrite=True)
@@ -90,6 +112,32 @@ class HeadJob(Job):
 
         return run
 
+    def _checked(
+        self, weight: Tensor, reduction: str = "mean", softcap: float | None = None, draws: int | None = None
+    ) -> Call:
+        criterion, index = self._criterion(self.index, reduction=reduction)
+
+        def loss() -> Tensor:
+            losses = criterion.linear(self.hidden, weight, self.labels, index, softcap=softcap, draws=draws)
+            return losses.mean() if losses.ndim else losses
+
+        if softcap not in self._oracle:
+            expected = Expected(self.case.loss, self.labels.flatten(), index, weight.dtype)
+            self._oracle[softcap] = expected, linear_gradients(expected, self.hidden, weight, softcap)
+        expected, wanted = self._oracle[softcap]
+        value, *gradients = expected.run(
+            criterion, loss, [x for x in (self.hidden, weight) if x.requires_grad]
+        )
+        tolerance = TOLERANCES[weight.dtype]  # The logits have that dtype too.
+        expected.require_loss_and_targets(criterion, value, tolerance)
+        for name, found, exact in zip(("hidden", "weight"), gradients, wanted, strict=False):
+            # Draws err by up to about 1 / sqrt(draws). `verify` checks that they have no bias.
+            allowed = tolerance if draws is None else tolerance + 2 * draws**-0.5
+            error = require(f"the gradient of {name}", relative_error(found, exact), allowed)
+            if draws is None:
+                self.errors.append(error)
+        return self._step(loss)
+
     def _logits(self) -> Tensor:
         return F.linear(self.hidden, self.weight)
 
@@ -97,9 +145,4 @@ class HeadJob(Job):
         return self.hidden.flatten(0, -2), self.weight, self.labels.flatten()
 
     def _step(self, loss: Callable[[], Tensor]) -> Call:
-        def run() -> None:
-            loss().backward()
-            self.hidden.grad = None
-            self.weight.grad = None
-
-        return run
+        return step(loss, self.hidden, self.weight)

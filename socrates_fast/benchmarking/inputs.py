@@ -29,12 +29,24 @@ def logits_and_labels(case: Case, device: torch.device | str) -> tuple[Tensor, T
 
 
 def head_inputs(case: Case, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Make hidden states, a weight that gives logits of unit variance, and labels."""
+    """Make hidden states, a weight and labels.
+
+    The logits have unit variance. With `case.peaked` they are like a trained language model's: labels and
+    mean logits follow Zipf's law, and each label's logit is raised by up to 12.
+    """
     *positions, width, columns = case.sizes
     generator = torch.Generator(device).manual_seed(0)
     hidden = torch.randn(*positions, width, dtype=case.dtype, device=device, generator=generator)
     weight = hidden.new_empty(columns, width).normal_(0, width**-0.5, generator=generator)
-    return hidden, weight, torch.randint(columns - 1, positions, device=device, generator=generator)
+    if not case.peaked:
+        return hidden, weight, torch.randint(columns - 1, positions, device=device, generator=generator)
+    rank, lift = torch.rand(2, *positions, device=device, generator=generator)
+    labels = (columns**rank).long().clamp(max=columns - 1) - 1
+    hidden += 12 * lift[..., None] * weight[labels]
+    # The first feature is constant, and stands in for a bias.
+    hidden[..., 0] = 4
+    weight[:, 0] = -torch.arange(1, columns + 1, device=device).log() / 4
+    return hidden, weight, labels
 
 
 def shuffled(samples: int, device: torch.device) -> Tensor:

@@ -1,5 +1,6 @@
 """What the jobs share."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, ClassVar
@@ -15,6 +16,17 @@ from socrates_fast.verification.losses import ENTRIES, criterion_for
 
 class Unavailable(Exception):
     """A rival cannot run here. The message says why."""
+
+
+def step(loss: Callable[[], Tensor], *leaves: Tensor) -> Call:
+    """Return a call that runs a loss forward and backward, and then frees the leaves' gradients."""
+
+    def run() -> None:
+        loss().backward()
+        for leaf in leaves:
+            leaf.grad = None
+
+    return run
 
 
 class Job:

@@ -14,7 +14,7 @@ from socrates_fast.benchmarking.cases import Case
 from socrates_fast.benchmarking.checks import check_loss
 from socrates_fast.benchmarking.formulas import FORMULAS, cross_entropy
 from socrates_fast.benchmarking.inputs import logits_and_labels, shuffled
-from socrates_fast.benchmarking.job import Job, Unavailable
+from socrates_fast.benchmarking.job import Job, Unavailable, step
 from socrates_fast.benchmarking.timing import Call, Prepared
 from socrates_fast.metrics import Meter
 
@@ -138,12 +138,7 @@ class LossJob(Job):
 
 def _step(loss: Callable[[Tensor], Tensor], logits: Tensor) -> Call:
     leaf = logits.detach().requires_grad_()
-
-    def run() -> None:
-        loss(leaf).backward()
-        leaf.grad = None
-
-    return run
+    return step(partial(loss, leaf), leaf)
 
 
 def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

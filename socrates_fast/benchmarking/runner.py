@@ -16,10 +16,17 @@ from socrates_fast.benchmarking.memory import free_memory, peak_memory
 from socrates_fast.benchmarking.metrics import CalibrationJob, CurveJob
 from socrates_fast.benchmarking.results import Result
 from socrates_fast.benchmarking.timing import Call, replayed, synchronised, take_turns
+from socrates_fast.benchmarking.upsampled import UpsampledJob
 
 Progress = Callable[[str], object]
 
-JOBS: dict[str, type[Job]] = {"loss": LossJob, "head": HeadJob, "ece": CalibrationJob, "curve": CurveJob}
+JOBS: dict[str, type[Job]] = {
+    "loss": LossJob,
+    "head": HeadJob,
+    "upsampled": UpsampledJob,
+    "ece": CalibrationJob,
+    "curve": CurveJob,
+}
 HOST_BOUND = 1 << 20  # Below this many logits, a GPU waits for its host.
 GRAPHED = ("fused", "eager", "cross_entropy")
 # These need a compiler or another package. If one fails, it is skipped and the others are still timed.
@@ -32,6 +39,8 @@ def benchmark(
     dtype: torch.dtype = torch.float32,
     loss: str = "socrates",
     head: int | None = None,
+    draws: int | None = None,
+    upsample: int | None = None,
     metrics: bool = False,
     class_dim: int | None = None,
     device: torch.device | str | None = None,
@@ -46,6 +55,9 @@ def benchmark(
         dtype: The logits' dtype: float32, float16 or bfloat16.
         loss: `"socrates"`, `"sat"`, `"gamblers"`, `"focal"` or `"cross-entropy"`.
         head: Time the loss together with a linear head, on hidden states of this width.
+        draws: With `head`, also time the drawn gradient with this many draws.
+        upsample: Time the loss together with enlarging its logits by this factor. The shapes are then
+            those of the coarse maps.
         metrics: Time ECE and the risk-coverage curve, in place of the loss.
         class_dim: The dimension of the classes. By default 1, or -1 with `head`.
         device: Where to run. By default a GPU, if there is one.
@@ -64,7 +76,16 @@ def benchmark(
         >>> result.seconds["fused"] > 0
         True
     """
-    cases = cases_for(shapes, dtype=dtype, loss=loss, head=head, metrics=metrics, class_dim=class_dim)
+    cases = cases_for(
+        shapes,
+        dtype=dtype,
+        loss=loss,
+        head=head,
+        draws=draws,
+        upsample=upsample,
+        metrics=metrics,
+        class_dim=class_dim,
+    )
     chosen = find_device(device)
     require_memory(cases, chosen)
 
@@ -137,6 +158,8 @@ def measure(
         peaks: dict[str, int | None] = {}
         skipped: dict[str, str] = {}
         for name in case.contenders or job.USUAL:
+            if name == "drawn" and case.draws is None:
+                continue
             progress(f"{case}: {'checking' if name == 'fused' else 'preparing'} {name}")
             try:
                 call = getattr(job, name)()

@@ -34,6 +34,15 @@ def bench(
             metavar="WIDTH", help="Time a linear head with the loss, on hidden states of this width."
         ),
     ] = None,
+    draws: Annotated[
+        int | None, typer.Option(metavar="N", help="With --head, also time the gradient drawn N times a row.")
+    ] = None,
+    upsample: Annotated[
+        int | None,
+        typer.Option(
+            metavar="FACTOR", help="Time the loss with enlarging its logits. --shape is the coarse map's."
+        ),
+    ] = None,
     metrics: Annotated[bool, typer.Option("--metrics", help="Time ECE and the risk-coverage curve.")] = False,
     class_dim: Annotated[
         int | None,
@@ -68,6 +77,8 @@ def bench(
                 dtype=getattr(torch, dtype),
                 loss=loss.lower(),
                 head=head,
+                draws=draws,
+                upsample=upsample,
                 metrics=metrics,
                 class_dim=class_dim,
                 device=chosen,
@@ -108,6 +119,10 @@ def print_result(result: "Result", markdown: bool = False) -> None:
         logits += f" ({case.rows:,} positions of {case.columns:,} outputs)"
     if case.width is not None:
         logits += f" from a width of {case.width}"
+    if case.draws is not None:
+        logits += f", with {case.draws} draws"
+    if case.upsample > 1:
+        logits += f", enlarged {case.upsample} times"
     print(f"The {JOBS[case.job].TITLE.format(case.loss)}, on {logits}.")
     print(f"The {result.backend} backend is within {result.error:.1e} of the oracle; {result.rounds} rounds.")
     seconds = result.seconds

@@ -1,14 +1,14 @@
 """Every check, on one case."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from socrates_fast.loss_table import LOSSES
-from socrates_fast.verification import metrics
+from socrates_fast.verification import heads, metrics
 from socrates_fast.verification.cases import Case
 from socrates_fast.verification.engines import Engine
 from socrates_fast.verification.findings import Finding
-from socrates_fast.verification.heads import check_head
 from socrates_fast.verification.losses import ENTRIES, check_loss, check_softmax
 from socrates_kernels.interface import DTYPES
 
@@ -45,11 +45,14 @@ def check_all(case: Case, engines: Sequence[Engine]) -> Iterator[Finding]:
             yield from check_loss(case, engines, name, laid_out=True, per_sample=True, reduction="none")
 
     turn = case.logits.shape[1] + 2 * DTYPES.index(case.logits.dtype)
-    planar, smoothed, mixed, head = (list(LOSSES)[(turn + step) % len(LOSSES)] for step in range(4))
+    planar, smoothed, mixed = (list(LOSSES)[(turn + step) % len(LOSSES)] for step in range(3))
     yield from check_loss(case, engines, planar, planar=True, per_sample=turn % 4 < 2)
     yield from check_loss(case, engines, smoothed, label_smoothing=0.1, reduction="none", overwrite=True)
     yield from check_loss(case, engines, mixed, mixed=True, weighted=True)
-    yield from check_head(case, engines, head)
+    upsampled = partial(heads.check_upsampled, align_corners=turn % 2 == 0)
+    checks: list[Callable] = [heads.check_head, heads.check_cap, heads.check_drawn, upsampled]
+    for step, check in enumerate(checks, 3):
+        yield from check(case, engines, list(ENTRIES)[(turn + step) % len(ENTRIES)])
 
     yield from check_softmax(case, engines)
     yield from metrics.check_metrics(case, engines, idk=True)

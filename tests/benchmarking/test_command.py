@@ -20,6 +20,8 @@ def cases_of(cli, flags):
     [
         ("--shape 9x5 --shape 9X5 --shape 2×3×4×5", ["loss-9x5-float32", "loss-2x3x4x5-float32"], "compiled"),
         ("--shape 2x3x7 --head 8 --dtype bfloat16 --loss SAT", ["head-2x3x8x7-bfloat16"], "products"),
+        ("--shape 5x300 --head 8 --draws 16 --loss cross-entropy", ["head-5x8x300-float32"], "drawn"),
+        ("--shape 2x3x4x5 --upsample 3 --dtype float16", ["upsampled-2x3x4x5-float16"], "unfused"),
         ("--shape 2x3x7 --metrics --class-dim -1", ["ece-2x3x7-float32", "curve-2x3x7-float32"], "read"),
     ],
 )
@@ -32,7 +34,7 @@ def test_each_job_gives_times_spread_and_memory(cli, flags, names, rival):
             assert 0 < low <= case["seconds"][name] <= high
         assert (case["backend"], case["rounds"]) == ("cpu", 3)
         assert case["dtype"] in case["name"]
-    assert cases[0]["shape"] in ([9, 5], [2, 3, 7])
+    assert cases[0]["shape"] in ([9, 5], [2, 3, 7], [5, 300], [2, 3, 4, 5])
 
 
 def test_markdown_names_the_machine_and_unsteady_times_get_a_warning(cli, monkeypatch):
@@ -64,7 +66,12 @@ def test_a_rival_that_fails_is_named_and_the_rest_are_timed(cli, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"), [([], "the gradient is off"), (["--head", 4], "gradient of hidden is off")]
+    ("flags", "message"),
+    [
+        ([], "the gradient is off"),
+        (["--head", 4], "gradient of hidden is off"),
+        (["--upsample", 2], "the gradient is off"),
+    ],
 )
 def test_a_wrong_result_is_never_timed(cli, monkeypatch, flags, message):
     sound = CpuKernels.loss_backward
@@ -73,7 +80,9 @@ def test_a_wrong_result_is_never_timed(cli, monkeypatch, flags, message):
         sound(self, logits, saved, upstream * 1.0001, *rest)
 
     monkeypatch.setattr(CpuKernels, "loss_backward", wrong)
-    status, out, err = cli("bench", "--shape", "9x5", "--device", "cpu", *flags)
+    status, out, err = cli(
+        "bench", "--shape", "2x3x4x5" if "--upsample" in flags else "9x5", "--device", "cpu", *flags
+    )
     assert (status, out) == (1, "")
     assert message in err
     assert "timing" not in err
@@ -92,6 +101,12 @@ def test_a_wrong_result_is_never_timed(cli, monkeypatch, flags, message):
         ("--shape 8x4x4 --head 4 --class-dim 1", "classes are last"),
         ("--head 0", "width is 0"),
         ("--loss hinge", "socrates, sat, gamblers, focal"),
+        ("--draws 256", "only a head has draws"),
+        ("--head 8 --draws 0", "draws is 0"),
+        ("--head 8 --upsample 2", "one at a time"),
+        ("--shape 8x4 --upsample 2", "as in 4x21x32x32"),
+        ("--upsample 0", "upsample is 0"),
+        ("--upsample 100000", "GB free"),
         ("--markdown --json", "give one"),
         ("--device tpu", "can run here on cpu"),
     ],

@@ -10,7 +10,16 @@ from socrates_fast.verification import Engine, hard_case
 from socrates_kernels.cpu import INSTRUCTION_SETS, CpuKernels
 
 CHECKS = {*LOSSES, "cross-entropy", "softmax", "metrics", "meter in a loss"}
-CHECKS |= {"planes", "smoothing", "mixed labels", "linear head", "pnorm"}
+CHECKS |= {
+    "planes",
+    "smoothing",
+    "mixed labels",
+    "linear head",
+    "soft cap",
+    "drawn head",
+    "upsampled",
+    "pnorm",
+}
 CPU_NAMES = {f"cpu ({name})" for name in INSTRUCTION_SETS}
 
 
@@ -90,7 +99,7 @@ def scale_the_written_gradient(result, *arguments):
 
 
 def lose_saturated_rows(result, *arguments):
-    gradient = arguments[-1]
+    gradient = arguments[4]
     gradient[gradient.abs() < 1e-9] = 0
 
 
@@ -101,6 +110,18 @@ def spoil_one_element(result, *arguments):
 def move_an_unnamed_target(result, logits, batch, *arguments):
     if result is not None and batch.targets is not None:
         batch.targets[batch.targets.argmax()] -= 1e-3
+
+
+def cap_too_low(result, logits, cap):
+    logits *= 0.9999
+
+
+def drop_the_draws(result, logits, saved, uniform, spec, out):
+    out.values[:, 3:] = 0
+
+
+def draw_one_column(result, logits, saved, uniform, spec, out):
+    out.columns[:, 3:] = out.columns[:, 3:4].clone()
 
 
 def miscount(result, logits, labels, spec, tally, *arguments):
@@ -122,6 +143,9 @@ def shift_the_confidence(result, *arguments):
         ("loss_with_gradient", move_an_unnamed_target, "sat", "targets"),
         ("softmax_forward", spoil_one_element, "softmax", "output"),
         ("softmax_backward", scale_the_gradient, "softmax", "gradient"),
+        ("cap_logits", cap_too_low, "soft cap", "logits"),
+        ("draw_gradient", drop_the_draws, "drawn head", "mean"),
+        ("draw_gradient", draw_one_column, "drawn head", "error bound"),
         ("score_rows", miscount, "metrics", "counts"),
         ("score_rows", shift_the_confidence, "metrics", "scores"),
     ],

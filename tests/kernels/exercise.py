@@ -14,7 +14,9 @@ import torch
 import torch.nn.functional as F
 
 import socrates_fast as sf
+from socrates_fast.backends import kernels
 from socrates_fast.verification import Engine
+from socrates_kernels.interface import NONE, Batch, Drawn, LossSpec, ScoreSpec, Shard, Tally, fresh_like
 
 SHAPES = [
     (1, 2),
@@ -43,10 +45,53 @@ def exercise_the_rest(logits, labels, backend):
     sf.scores(logits, idk=True, pnorm=classes > 2, backend=backend)
 
 
+def exercise_the_head(logits, labels, steps):
+    """The cap and the draws on rows with no padding, with a NaN row, a masked one and an ignored one."""
+    rows = len(logits)
+    z = logits.detach().clone(memory_format=torch.contiguous_format)
+    z[0, 1:] = -torch.inf
+    z[rows // 2, -1] = torch.nan
+    labels = labels.masked_fill(torch.arange(rows, device=z.device) == 2, -100)
+    for rule, draws, uniform in (("socrates authors", 1, 0.0), ("socrates", 67, 1 - 2**-24)):
+        spec = LossSpec(rule, True, NONE, -100, 2.0, 0.5)
+        losses, saved, _ = steps.loss_rows(z, Batch(labels), spec, None)
+        out = Drawn(
+            labels.new_empty(rows, draws + 3).int(), losses.new_empty(rows, draws + 3), losses.clone()
+        )
+        steps.draw_gradient(z, saved, torch.full_like(losses, uniform), spec, out)
+        assert 0 <= out.columns.min() <= out.columns.max() < z.shape[1]
+    steps.cap_logits(z, 3.0)
+    losses, saved, _ = steps.loss_rows(z, Batch(labels), spec, None)
+    steps.loss_backward(z, saved, losses, spec, z, 3.0)
+
+
+def exercise_the_shards(logits, labels, steps):
+    """Scan, merge and rule on up to three shards, of which the last may hold idk alone."""
+    columns = logits.shape[1]
+    width = -(-columns // 3)
+    shards = [Shard(first, width, columns, True) for first in range(0, columns, width)]
+    parts = [logits.detach()[:, each.first : each.first + width].clone() for each in shards]
+    labels = labels.flatten()
+    scans = [steps.scan_shard(z, labels, each, 1.0, True) for z, each in zip(parts, shards, strict=True)]
+    merged = steps.merge_scans(torch.stack(scans), shards[0], 1.0)
+    tally = Tally.zeros(logits.device, 15, 64, True)
+    steps.score_rule(merged, labels, ScoreSpec(True), tally, ["prediction", "nll"], shards[0])
+    spec = LossSpec("socrates authors", True, NONE, -100, 2.0, 0.5, smoothing=0.1)
+    for z, shard in zip(parts, shards, strict=True):
+        losses, saved, _ = steps.loss_rule(merged, Batch(labels), spec, tally, shard)
+        local = spec._replace(idk=shard.has_idk)
+        steps.loss_backward(z, saved, losses, local, fresh_like(z))
+        if z.ndim == 2:
+            out = Drawn(labels.new_empty(len(z), 8).int(), losses.new_empty(len(z), 8), losses.clone())
+            steps.draw_gradient(z.contiguous(), saved, torch.rand_like(losses), local, out)
+            assert 0 <= out.columns.min() <= out.columns.max() < shard.size
+
+
 def exercise(device, dtypes, backend, shapes=SHAPES, pixels=PIXELS):
     for shape, dtype in itertools.product(pixels, dtypes):
         logits = torch.randn(shape, device=device).to(dtype).requires_grad_()
         exercise_the_rest(logits, logits[:, :-1].argmin(1), backend)
+        exercise_the_shards(logits.flatten(2), logits[:, :-1].argmin(1), kernels(backend))
     for (rows, columns), dtype, transposed in itertools.product(shapes, dtypes, (False, True)):
         if transposed and device == "cuda" and columns not in (11, 1001):
             continue  # Each would compile kernels of its own.
@@ -61,6 +106,9 @@ def exercise(device, dtypes, backend, shapes=SHAPES, pixels=PIXELS):
         sf.softmax(logits, backend=backend).backward(logits.detach())
         sf.evaluate(logits, labels, idk=True, bootstrap=1, backend=backend)
         exercise_the_rest(logits, labels, backend)
+        if not transposed:
+            exercise_the_head(logits, labels, kernels(backend))
+            exercise_the_shards(logits, labels, kernels(backend))
 
         logits.detach()[-1] = torch.nan
         labels[0] = 2**40

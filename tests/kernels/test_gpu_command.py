@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ def test_make_gpu_goes_through_every_stage_in_the_interpreter(tmp_path):
     command = [sys.executable, "-m", "bench.gpu", "--rehearse", "--out", tmp_path]
     output = subprocess.check_output(command, cwd=ROOT, text=True)
     assert output.count(": done in") == 4
+    assert re.search(r"drawn head against the exact head: [\d.]+×", output)
     assert len(json.loads((tmp_path / "sweep.json").read_text())["sweep"]) == 3
     results = json.loads((tmp_path / "gpu.json").read_text())
     assert "torch" in results["machine"]["versions"]

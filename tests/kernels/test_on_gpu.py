@@ -83,7 +83,8 @@ def test_overwriting_changes_no_bit(shape, dtype):
         assert all(map(torch.equal, fresh, run(logits, overwrite=True)))
 
 
-def test_a_fused_head_needs_no_host_sync():
+@pytest.mark.parametrize("options", [{}, {"draws": 256}, {"softcap": 30.0, "scale": 0.5}], ids=str)
+def test_a_fused_head_needs_no_host_sync(options):
     hidden = torch.randn(4, 600, 64, device="cuda", requires_grad=True)
     weight = torch.randn(50_258, 64, device="cuda", requires_grad=True)
     labels = torch.randint(50_257, (4, 600), device="cuda")
@@ -93,10 +94,27 @@ def test_a_fused_head_needs_no_host_sync():
     meter = sf.Meter(idk=True, device="cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
-        criterion.linear(hidden, weight, labels, index, meter=meter).backward()
+        criterion.linear(hidden, weight, labels, index, meter=meter, **options).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert meter.compute().n == 1600
+
+
+def test_a_seed_repeats_the_drawn_gradient_which_is_near_the_exact_one():
+    hidden = torch.randn(2000, 64, device="cuda", requires_grad=True)
+    weight = torch.randn(128_257, 64, device="cuda").div_(4).requires_grad_()
+    labels = torch.randint(128_256, (2000,), device="cuda")
+
+    def gradients(draws):
+        torch.manual_seed(0)
+        return torch.autograd.grad(
+            sf.SocratesLoss(None).linear(hidden, weight, labels, draws=draws), (hidden, weight)
+        )
+
+    drawn = gradients(256)
+    assert all(0 < relative_error(a, b) < 0.1 for a, b in zip(drawn, gradients(None), strict=True))
+    for _ in range(20):
+        assert all(map(torch.equal, drawn, gradients(256)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -1,0 +1,69 @@
+"""A coarse map, enlarged to its labels' size, and its loss: forward plus backward."""
+
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from socrates_fast.backends import Backend
+from socrates_fast.benchmarking.cases import Case
+from socrates_fast.benchmarking.checks import Expected, require, upsampled_gradient
+from socrates_fast.benchmarking.formulas import FORMULAS
+from socrates_fast.benchmarking.inputs import logits_and_labels, shuffled
+from socrates_fast.benchmarking.job import Job, step
+from socrates_fast.benchmarking.timing import Call
+from socrates_fast.verification.findings import TOLERANCES, relative_error
+
+
+class UpsampledJob(Job):
+    """A segmentation network's last step. Each image has a running target."""
+
+    TITLE = "{} loss with its upsampling"
+    TITLES: ClassVar = {
+        "fused": "Fused upsampling",
+        "unfused": "F.interpolate, fused loss",
+        "eager": "F.interpolate, the formula",
+        "cross_entropy": "F.interpolate, F.cross_entropy",
+    }
+    USUAL = tuple(TITLES)
+
+    def __init__(self, case: Case, device: torch.device, backend: Backend = "auto") -> None:
+        super().__init__(case, device, backend)
+        self.coarse, labels = logits_and_labels(case, device)
+        self.coarse.requires_grad_()
+        self.labels = labels.repeat_interleave(case.upsample, 1).repeat_interleave(case.upsample, 2)
+        self.index = shuffled(case.shape[0], device)
+
+    @staticmethod
+    def bytes_needed(case: Case) -> int:
+        # The formula's copies of the large logits, or the check's of one image in float64.
+        per_logit = max(2 * case.dtype.itemsize + 4 * 4, 5 * 8 // case.shape[0])
+        return case.upsample**2 * (case.elements * per_logit + 96 * case.rows)
+
+    def fused(self) -> Call:
+        criterion, index = self._criterion(self.index)
+
+        def loss() -> Tensor:
+            return criterion.upsampled(self.coarse, self.labels, index)
+
+        expected = Expected(self.case.loss, self.labels.flatten(), index, self.case.dtype)
+        value, gradient = expected.run(criterion, loss, [self.coarse])
+        error = relative_error(gradient, upsampled_gradient(expected, self.coarse, self._enlarge))
+        expected.require_loss_and_targets(criterion, value, TOLERANCES[torch.float32])
+        self.errors.append(require("the gradient", error, TOLERANCES[self.case.dtype]))
+        return step(loss, self.coarse)
+
+    def unfused(self) -> Call:
+        criterion, index = self._criterion(self.index, overwrite=True)
+        return step(lambda: criterion(self._enlarge(self.coarse), self.labels, index), self.coarse)
+
+    def eager(self) -> Call:
+        rest = (self.labels, 1, torch.ones(len(self.index), device=self.device), self.index)
+        return step(lambda: FORMULAS[self.case.loss](self._enlarge(self.coarse), *rest), self.coarse)
+
+    def cross_entropy(self) -> Call:
+        return step(lambda: F.cross_entropy(self._enlarge(self.coarse), self.labels), self.coarse)
+
+    def _enlarge(self, coarse: Tensor) -> Tensor:
+        return F.interpolate(coarse, self.labels.shape[1:], mode="bilinear")
