@@ -15,13 +15,13 @@ from time import perf_counter
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from socrates_fast.benchmarking.hardware import describe, machine
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import socrates_fast as sf
 from socrates_fast.benchmarking.memory import peak_memory
+from socrates_fast.verification.hardware import describe, machine
 
 RANKS = 2
 DRAWS = 256

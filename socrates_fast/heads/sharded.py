@@ -173,7 +173,7 @@ def split_linear(hidden: Any, weight: Any, bias: Any, *settings: Any) -> tuple[S
             "weight is a sharded DTensor but hidden is a plain tensor, which may or may not hold the same "
             "rows on each rank. Under tensor parallelism it does: pass DTensor.from_local(hidden, "
             "weight.device_mesh). Under fully_shard it does not: compute the loss inside the forward pass of "
-            "the module that owns the weight, where the weight is whole"
+            "the module that owns the weight, where the weight is whole, as fuse_head does"
         )
     mesh = weight.device_mesh
     if hidden.device_mesh != mesh or not hidden.placements[axis].is_replicate():
