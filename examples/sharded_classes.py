@@ -51,9 +51,10 @@ def train(options):
         optimizer_state = get_optimizer_state_dict(model, optimizer)
         return {"model": model.state_dict(), "optimizer": optimizer_state, "loss": criterion.state_dict()}
 
-    if (options.checkpoint / ".metadata").exists():
+    # A checkpoint gets its .metadata last, so one that was interrupted is passed over.
+    if finished := sorted(options.checkpoint.glob("epoch-*/.metadata")):
         saved = state()
-        dcp.load(saved, checkpoint_id=options.checkpoint)
+        dcp.load(saved, checkpoint_id=finished[-1].parent)
         model.load_state_dict(saved["model"])
         set_optimizer_state_dict(model, optimizer, saved["optimizer"])
         criterion.load_state_dict(saved["loss"])  # The running targets and the epoch.
@@ -68,7 +69,7 @@ def train(options):
             optimizer.step()
             optimizer.zero_grad()
         criterion.set_epoch(epoch + 1)
-        dcp.save(state(), checkpoint_id=options.checkpoint)
+        dcp.save(state(), checkpoint_id=options.checkpoint / f"epoch-{epoch:04}")
         if dist.get_rank() == 0:
             accuracy = meter.compute().accuracy
             target = criterion.targets.mean()

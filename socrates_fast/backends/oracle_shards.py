@@ -103,14 +103,15 @@ def apply_rule(
     """Return each row's weighted loss, its moved target, and what `gradient_of_shard` needs."""
     formula = LOSSES[spec.rule].oracle
     options = Options(spec.gamma, spec.momentum, spec.reward, first_rival=LABEL)
-    hard = Labels(torch.full_like(labels.y, LABEL), labels.ignored)
-    smoothing = spec.smoothing * weights
     with torch.inference_mode(False), torch.enable_grad():
-        z = _short_rows(scan, spec.idk).masked_fill(labels.ignored[:, None], 0).requires_grad_()
+        # Autograd saves no tensor that was made in inference mode, so these are copies.
+        hard = Labels(torch.full_like(labels.y, LABEL), labels.ignored.clone())
+        smoothing = spec.smoothing * weights
+        z = _short_rows(scan, spec.idk).masked_fill(hard.ignored[:, None], 0).requires_grad_()
         loss, moved = row_losses(formula, options, z, hard, before.clone(), weights - smoothing)
         if spec.smoothing:
             mean_nll = scan.mean_gap + (z[:, :-1] if formula.drops_idk else z).logsumexp(1)
-            loss = loss - weighted(smoothing.clone(), -mean_nll.masked_fill(labels.ignored.clone(), 0))
+            loss = loss - weighted(smoothing, -mean_nll.masked_fill(hard.ignored, 0))
         (gradient,) = torch.autograd.grad(loss.sum(), z)
     loss = loss.detach()
     gradient = gradient.masked_fill(~loss.isfinite()[:, None], torch.nan)

@@ -39,7 +39,7 @@ class Split(NamedTuple):
 
     def replicas(self) -> list[int]:
         """Return the global ranks that have the same rows as this one, itself included."""
-        place = self.mesh.get_coordinate() or []
+        place: Sequence[int] = self.mesh.get_coordinate() or ()
         line = tuple(at if axis in self.row_axes else slice(None) for axis, at in enumerate(place))
         return self.mesh.mesh[line].flatten().tolist()
 
@@ -72,8 +72,8 @@ class Split(NamedTuple):
         """Raise on every rank if they differ. On a GPU comparing would need a host sync, so it is skipped."""
         misshapen = self.own_columns != self.shard(False).size
         if labels.is_cpu:
-            checksum = zlib.crc32(labels.numpy())
-            checksum = checksum if index is None else zlib.crc32(index.numpy(), checksum)
+            checksum = zlib.crc32(labels.numpy().data)
+            checksum = checksum if index is None else zlib.crc32(index.numpy().data, checksum)
             facts = torch.tensor([checksum, self.columns, misshapen])
             highest, negated_lowest = self.maximum(torch.stack([facts, -facts]))
             other_labels, other_columns, _ = (highest != -negated_lowest).tolist()

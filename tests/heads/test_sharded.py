@@ -282,6 +282,11 @@ def functions_and_compiling(mesh):
     assert_close(compiled(spread(logits, mesh, 1), spread(labels, mesh), targets), expected)
     assert_close(targets, expected_targets)
     assert sf.cross_entropy(spread(logits, mesh, 1), labels * 0 - 100).item() == 0
+    assert sf.cross_entropy(spread(logits[:0], mesh, 1), labels[:0]).item() == 0
+    sharded = spread(logits, mesh, 1)
+    with torch.inference_mode():
+        found = sf.cross_entropy(sharded, labels, label_smoothing=0.1, backend="reference")
+    assert_close(found, F.cross_entropy(logits, labels, label_smoothing=0.1))
 
 
 @scene("3")
@@ -367,7 +372,9 @@ def the_example_resumes_as_if_it_had_not_stopped(mesh):
         return train(Namespace(checkpoint=Path(checkpoint), classes=200, samples=512, epochs=epochs))
 
     first = run("stopped", 1).targets
-    resumed = run("stopped", 2)
+    with mock.patch("torch.distributed.checkpoint.save") as save:
+        resumed = run("stopped", 2)
+    assert save.call_count == 1  # The first epoch did not run again.
     straight = run("straight", 2)
     assert torch.equal(resumed.targets, straight.targets)
     assert (resumed.targets < first).all()
