@@ -27,8 +27,8 @@ def test_a_loss_imports_nothing_beyond_torch():
 
 def test_help_imports_nothing_heavy():
     modules = imported_by(
-        "from socrates_fast.cli import COMMANDS, app\n"
-        "for command in [[], *([name] for name in COMMANDS)]:\n"
+        "from socrates_fast.cli import app\n"
+        "for command in [[], *([each.name] for each in app.registered_commands)]:\n"
         "    assert app([*command, '--help'], standalone_mode=False) == 0"
     )
     assert "typer" in modules
