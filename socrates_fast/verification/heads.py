@@ -48,6 +48,9 @@ def check_head(case: Case, engines: Sequence[Engine], name: str) -> Iterator[Fin
 def check_cap(case: Case, engines: Sequence[Engine], name: str) -> Iterator[Finding]:
     """Check the capped logits, and then the step that follows from those that the backend rounded to."""
     case = _first_rows(case, _FEW_LOGITS // case.logits.shape[1])
+    # Where the cap saturates, the gradient is only rounding. So each row's top is moved below it.
+    shifted = case.logits.float() - case.logits.amax(1, keepdim=True) + _CAP / 2
+    case = Case(shifted.clamp(min=-60_000).to(case.logits.dtype), case.labels, ())
     inputs = random_inputs(case, name, True, False, {})
     for engine in engines:
         capped = case.logits.to(engine.device, copy=True)
@@ -60,8 +63,7 @@ def check_cap(case: Case, engines: Sequence[Engine], name: str) -> Iterator[Find
         expected[1] *= (1 - (capped.cpu().double() / _CAP).square()).clamp(min=0)
         scale = loss_scale(expected[1], case.logits.dtype)
         got = _fused_step(name, engine, partial(_linear, softcap=_CAP), case.logits, inputs, scale)
-        whole = Case(case.logits, case.labels, ("all",))  # Where the cap saturates, the gradient is rounding.
-        yield from compare_step(whole, engine, "soft cap", got, expected, scale, ENTRIES[name].has_targets)
+        yield from compare_step(case, engine, "soft cap", got, expected, scale, ENTRIES[name].has_targets)
 
 
 def check_upsampled(
@@ -117,8 +119,11 @@ def check_drawn(case: Case, engines: Sequence[Engine], name: str) -> Iterator[Fi
                 Case(case.logits, case.labels, ()), engine, "drawn head", "targets", targets, expected[2]
             )
         bias, squared_error = _sampling_errors(case, engine, min(-(-width // 2), 64 if slow else 4096))
-        yield finding("mean", case.dtype, case.shape, bias, 1 / _OFFSETS)
-        yield finding("error bound", case.dtype, case.shape, squared_error, 1 + 1 / _OFFSETS)
+        for quantity, excess in {
+            "mean": bias - 1 / _OFFSETS,
+            "error bound": squared_error - 1 - 1 / _OFFSETS,
+        }.items():
+            yield finding(quantity, case.dtype, case.shape, max(excess, 0.0), TOLERANCES[torch.float32])
 
 
 def _sampling_errors(case: Case, engine: Engine, draws: int) -> tuple[float, float]:
@@ -151,8 +156,9 @@ def _sampling_errors(case: Case, engine: Engine, draws: int) -> tuple[float, flo
         return (error.abs() - rounding).clamp(min=0) / (mass / draws).clamp(min=1e-30)
 
     stacked = torch.stack(errors)
-    worst = in_draws(stacked.mean(0)).max(), in_draws(stacked).square().sum(2).mean(0).max() / draws
-    return float(worst[0].nan_to_num(torch.inf)), float(worst[1].nan_to_num(torch.inf))
+    bias = in_draws(stacked.mean(0)).max()
+    squared_error = in_draws(stacked).square().sum(2).mean(0).max() / draws
+    return float(bias.nan_to_num(torch.inf)), float(squared_error.nan_to_num(torch.inf))
 
 
 def _exact_columns(logits: Tensor, labels: Tensor, idk: bool) -> Tensor:
