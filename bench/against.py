@@ -45,7 +45,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("python", help="the interpreter that has the other version")
     cases.add_choices(parser)
     parser.add_argument("--out", type=Path, help="with --only, its other cases are kept")
-    parser.add_argument("--name", default="the other version", help="what the tables call that version")
+    parser.add_argument("--name", default="the other version", help="what --out calls that version")
     parser.add_argument("--instruction-set", help="baseline, avx2 or avx512; by default the best")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--pairs", type=int, default=2, help="pairs of processes")

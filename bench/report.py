@@ -34,26 +34,15 @@ def steps(results: dict) -> str:
 
 
 def headline(measured: dict[str, dict]) -> str:
-    """The whole steps, then the loss alone: at batch 128, on two larger matrices, and on pixels."""
-    parts = []
-    for name, results in measured.items():
-        if name.startswith("steps"):
-            parts += [
-                f"Where the loss or the head is the cost, a whole step gains ({hardware(results)}):",
-                tables.step_table(results),
-            ]
-    cases = []
-    for results in (measured[name] for name in ("cpu", "gpu") if name in measured):
-        losses = losses_in_first_dtype(results)
-        pixels = [case for case in tables.select(results, "loss") if len(case["shape"]) > 2]
-        chosen = {case["name"]: case for case in (*losses[:1], *losses[-3::2], *pixels[:1])}
-        cases += [case | {"hardware": hardware(results)} for case in chosen.values()]
-    columns = {"Hardware": lambda case: case["hardware"], "Logits": tables.label}
     return tables.paragraphs(
-        *parts,
-        "Forward plus backward, the loss alone is this many times as fast as each rival "
-        "([method](docs/performance.md)):",
-        tables.table(cases, columns | {title: tables.ratio(name) for name, title in RIVALS.items()}),
+        *(
+            tables.paragraphs(
+                f"The rival is the unfused PyTorch step with cross-entropy ({hardware(results)}):",
+                tables.step_table(results),
+            )
+            for name, results in measured.items()
+            if name.startswith("steps")
+        )
     )
 
 
@@ -89,6 +78,7 @@ def fill(page: Path, name: str, text: str) -> None:
 BLOCKS = {
     "steps": (steps, ["steps", "steps-gpu"]),
     "cpu": (cpu_tables, ["cpu"]),
+    "heads": (tables.head_tables, ["cpu"]),
     "gpu": (gpu_tables, ["gpu"]),
 }
 

@@ -37,6 +37,11 @@ def main(arguments: list[str] | None = None) -> None:
 
     listed = cases.GPU if device.type == "cuda" or options.backend == "triton" else cases.CPU
     chosen = cases.choose(listed, options)
+    if device.type == "cpu" and options.shapes != "tiny" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        # Without bfloat16 instructions each product takes minutes.
+        chosen = {
+            name: case for name, case in chosen.items() if case.job != "head" or case.dtype.itemsize > 2
+        }
     benchmarking.require_memory(list(chosen.values()), device)
     conditions = {"machine": benchmarking.machine(device), "shapes": options.shapes}
     stored = Stored(options.out, conditions, listed, partial=bool(options.only))

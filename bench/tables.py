@@ -107,18 +107,34 @@ def _pixel_tables(results: dict, more: Columns) -> str:
     return titled("**Pixels**, with a running target for each image:", table(cases, columns | memory))
 
 
-def _head_tables(results: dict) -> str:
+def _upsampled_memory(case: dict) -> str:
+    peak = case["peak_bytes"]["fused"]
+    return megabytes(None if peak is None else peak - _bytes_of(case, math.prod(case["shape"])))
+
+
+def head_tables(results: dict) -> str:
     cases = select(results, "head")
-    rivals = ("unfused", "cross_entropy", "chunked", "liger")
-    first: Columns = {"Rows × width × outputs": label}
-    limit = {
-        "Fused / its three bare products": ratio("fused", "products"),
+    first: Columns = {
+        "Rows × width × outputs": lambda case: label(case) + ", peaked" * ("peaked" in case["name"])
+    }
+    times = timed("head", "unfused", "cross_entropy", "chunked", "liger") | {
+        "Exact / bare products": ratio("fused", "products"),
+        "Drawn / bare products": ratio("drawn", "products"),
+        "Capped / not": ratio("capped"),
+        'Frozen: "none" / "mean"': ratio("frozen_none", "frozen"),
         "Host syncs": lambda case: str(case["syncs"].get("fused", BLANK)),
     }
-    memory = {JOBS["head"].TITLES[name]: _beyond_gradients(name) for name in ("fused", *rivals)}
+    names = ("fused", "drawn", "cross_entropy", "chunked", "liger")
+    memory = {JOBS["head"].TITLES[name]: _beyond_gradients(name) for name in names}
+    flat = [case for case in cases if "peaked" not in case["name"]]
+    enlarged = {"Coarse map": label, "Enlarged": lambda case: f"{case['upsample']}×"}
+    enlarged |= timed("upsampled", "unfused", "cross_entropy") | {
+        "Memory beyond the gradient": _upsampled_memory
+    }
     return paragraphs(
-        titled("**A head and its loss:**", table(cases, first | timed("head", *rivals) | limit)),
-        titled("Their peak memory, beyond the two gradients:", table(cases, first | memory)),
+        table(cases, first | times),
+        titled("Their peak memory, beyond the two gradients:", table(flat, first | memory)),
+        table(select(results, "upsampled"), enlarged),
     )
 
 
@@ -151,7 +167,6 @@ def cpu_tables(results: dict) -> str:
         table(plain_losses(results), first | rows | {"Peak memory / logits": _memory}),
         titled("**Options of the loss:**", table(select(results, "loss", "overwrite"), first | options)),
         _pixel_tables(results, {}),
-        _head_tables(results),
         _metric_table(results),
         f"Ten times the rows take this much longer: {', '.join(scaling)}." if scaling else "",
     )
@@ -176,41 +191,20 @@ def gpu_tables(results: dict) -> str:
         table(large, columns | bandwidth | {"Peak memory / logits": _memory}),
         titled("**Small batches**, each step followed by a synchronisation:", table(small, columns | host)),
         _pixel_tables(results, bandwidth),
-        _head_tables(results),
+        head_tables(results),
         _metric_table(results),
     )
 
 
 def step_table(results: dict) -> str:
-    def pair(figures: str, show: Callable) -> Callable[[dict], str]:
-        return lambda case: f"{show(case[figures]['cross_entropy'])} → {show(case[figures]['fused'])}"
+    def memory(case: dict) -> str:
+        return " → ".join(megabytes(case["peak_bytes"][name]) for name in ("cross_entropy", "fused"))
 
     columns = {
         "A whole training step": lambda case: case["title"],
-        "Cross-entropy → Socrates": pair("seconds", duration),
-        "Speed-up": ratio("cross_entropy"),
-        "Peak memory": pair("peak_bytes", megabytes),
+        "Unfused PyTorch": lambda case: duration(case["seconds"]["cross_entropy"]),
+        "Speed-up, exact": ratio("cross_entropy"),
+        "Speed-up, 256 draws": ratio("cross_entropy", "drawn"),
+        "Peak memory, exact": memory,
     }
     return table(results["cases"].values(), columns)
-
-
-def against_table(results: dict) -> str:
-    """A row for each shape, and a column for each job and dtype."""
-    by_shape: dict[str, dict[str, str]] = {}
-    for case in results["cases"].values():
-        job, _, dtype = case["name"].split("-")
-        by_shape.setdefault(sizes(case), {"Logits": sizes(case)})[f"{job}-{dtype}"] = multiple(case["ratio"])
-    keys = {
-        "Logits": "Logits",
-        "Loss": "loss-float32",
-        "Loss, with a meter": "metered-float32",
-        "Loss, bfloat16": "loss-bfloat16",
-        "ECE": "ece-float32",
-        "Exact risk-coverage": "curve-float32",
-    }
-    columns = {title: lambda row, key=key: row.get(key, BLANK) for title, key in keys.items()}
-    instructions = f", both on {results['instruction_set']}" if results["instruction_set"] else ""
-    return paragraphs(
-        f"The time of {results['other']} over today's{instructions}. {describe(results['machine'])}.",
-        table(by_shape.values(), columns),
-    )
