@@ -13,6 +13,7 @@ myst_heading_anchors = 4
 smartquotes = False  # It would turn the hyphens of a flag into a dash.
 
 default_role = "code"
+python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
 autodoc_member_order = "bysource"
 autodoc_typehints = "description"
@@ -28,3 +29,11 @@ autodoc_default_options = {
 napoleon_numpy_docstring = False
 napoleon_use_ivar = True
 napoleon_use_rtype = False
+
+
+def setup(app):
+    def skip_tuple_fields(app, what, name, member, skip, options):
+        """A named tuple's docstring describes its fields already."""
+        return skip or type(member).__name__ == "_tuplegetter"
+
+    app.connect("autodoc-skip-member", skip_tuple_fields)
