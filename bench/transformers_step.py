@@ -83,12 +83,12 @@ def measure(name, rounds):
     if max(losses) - min(losses) > 1e-4 * max(losses):
         raise SystemExit(f"the losses of {name} differ: {losses}")
     peaks = {title: benchmarking.peak_memory(run, torch.device("cpu")) for title, run in steps.items()}
-    seconds = {title: median(turns) for title, turns in benchmarking.take_turns(steps, rounds).items()}
-    first = next(iter(steps))
-    for title in steps:
+    turns = benchmarking.take_turns(steps, rounds)
+    first = next(iter(turns.values()))
+    for title, seconds in turns.items():
         memory = "" if peaks[title] is None else f"{(peaks[title] - gradients) / 1e6:.0f} MB"
-        speed = seconds[first] / seconds[title]
-        print(f"| {name} | {title} | {seconds[title]:.2f} s | {speed:.2f}× | {memory} |")
+        speed = median(theirs / own for theirs, own in zip(first, seconds, strict=True))
+        print(f"| {name} | {title} | {median(seconds):.2f} s | {speed:.2f}× | {memory} |")
 
 
 def main():

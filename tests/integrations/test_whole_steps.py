@@ -1,11 +1,11 @@
 """The three examples of a whole step, and the command that times them, at tiny sizes."""
 
 import json
+import random
 
 import pytest
 import torch
 
-import socrates_fast as sf
 from bench import steps, tables
 from examples import many_classes, segmentation
 
@@ -20,7 +20,9 @@ def language_model_folder(tmp_path):
         tokenizers.models.WordLevel({x: n for n, x in enumerate(WORDS)}, "[UNK]")
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "model")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="[UNK]").save_pretrained(
+        tmp_path / "model"
+    )
     config = transformers.GPT2Config(
         vocab_size=len(WORDS), n_positions=32, n_embd=24, n_layer=1, bos_token_id=0, eos_token_id=0
     )
@@ -39,17 +41,19 @@ def test_the_example_with_many_classes_learns():
     assert report.accuracy > 0.9
 
 
-def test_the_language_model_example_learns_to_count(tmp_path, language_model_folder, capsys):
+def test_the_language_model_example_abstains_where_the_answer_is_chance(
+    tmp_path, language_model_folder, capsys
+):
     from examples import language_model
 
-    (tmp_path / "text.txt").write_text("one two three four five " * 700)
-    flags = [tmp_path / "text.txt", "--model", language_model_folder, "--out", tmp_path, "--length", 28]
-    text = language_model.main(list(map(str, [*flags, "--lr", 0.02])))
-    assert text.split() == (WORDS[1:] * 6)[:28]
-    printed = capsys.readouterr().out
-    assert "fused with the loss: True" in printed
-    assert "38 are offered, and 38 right" in printed
-    assert sf.Selector.load(tmp_path / "selector.json").accepts([1.0]).tolist() == [True]
+    choose = random.Random(0)
+    lines = ["one,two three", "two,four"] * 250 + [f"five,{choose.choice(WORDS[1:])}" for _ in range(250)]
+    (tmp_path / "questions.csv").write_text("\n".join(["question,answer", *lines]))
+    flags = [tmp_path / "questions.csv", "--model", language_model_folder, "--out", tmp_path, "--lr", 0.02]
+    right, answered = language_model.main(list(map(str, flags)))
+    assert "fused with the loss: True" in capsys.readouterr().out
+    assert right[answered].all()
+    assert 0.5 < answered.float().mean() <= right.float().mean() < 0.9
 
 
 def test_each_step_is_measured_and_tabulated(tmp_path, language_model_folder):
