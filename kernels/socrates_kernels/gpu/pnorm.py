@@ -35,9 +35,9 @@ def pnorm_rows(
         gaps += tl.where(z == -INF, 0.0, top - z.to(tl.float64))
         counts += (z != -INF).to(tl.int32)
         first += TILE.block
-    v_top = tl.sum(gaps, 1) / tl.sum(counts, 1).to(tl.float64)
+    total_gap = tl.sum(gaps, 1)
 
-    inverse = (1 / v_top)[:, None]
+    inverse = (tl.sum(counts, 1).to(tl.float64) / total_gap)[:, None]  # 1 / v_top
     powers = tl.full((TILE.rows, TILE.block), 0, tl.float64)
     first = 0
     while first < layout.classes:
@@ -48,4 +48,4 @@ def pnorm_rows(
         first += TILE.block
     x = log1p(tl.sum(powers, 1).to(tl.float32)) / 5
     # This is -ln(expm1(x)).
-    tl.store(keys + row, tl.where(v_top == 0, -INF, -x - tl.log(one_minus_exp(-x))), live)
+    tl.store(keys + row, tl.where(total_gap == 0, -INF, -x - tl.log(one_minus_exp(-x))), live)
