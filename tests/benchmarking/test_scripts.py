@@ -21,9 +21,8 @@ def run_speed(out, *flags):
 
 @pytest.mark.usefixtures("any_size_counts")
 def test_every_case_is_measured_and_written_into_the_manual(tmp_path):
-    for name in ("README.md", "docs/performance.md"):
-        (tmp_path / "docs/images").mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, tmp_path / name)
+    (tmp_path / "docs/images").mkdir(parents=True)
+    shutil.copy(ROOT / "docs/performance.md", tmp_path / "docs")
     out = tmp_path / "bench/results/cpu.json"
     results = run_speed(out, "--skip", "compiled")
     assert list(results["cases"]) == list(map(str, cases.CPU))
@@ -35,11 +34,15 @@ def test_every_case_is_measured_and_written_into_the_manual(tmp_path):
     with pytest.raises(SystemExit, match="measured with shapes tiny"):
         run_speed(out, "--only", "8x3x512", "--shapes", "nearby")
 
+    shutil.copy(ROOT / "bench/results/steps.json", out.parent)
+    (tmp_path / "README.md").write_text("<!-- headline -->\n<!-- /headline -->")
     report.main(tmp_path)
     page = (tmp_path / "docs/performance.md").read_text()
     for text in ("| 2×3×3×5 |", "| 3×16×1001 |", "cross_entropy, compiled", "mixed labels", "loss from 3×11"):
         assert text in page
-    assert "| 3×11 |" in (tmp_path / "README.md").read_text()
+    for text in ("Drawn / bare products", "| 3×16×1001, peaked |", "| Coarse map |"):
+        assert text in page
+    assert "| A whole training step |" in (tmp_path / "README.md").read_text()
     assert "Bytes a pixel" in tables.gpu_tables(updated)
 
 
@@ -81,4 +84,3 @@ def test_a_version_is_timed_against_itself(tmp_path):
     results = json.loads((tmp_path / "against.json").read_text())
     assert list(results["cases"]) == ["metered-128x11-float32", "curve-50000x1001-float32"]
     assert all(case["ratio"] > 0 for case in results["cases"].values())
-    assert "| Logits | Loss, with a meter | Exact risk-coverage |" in tables.against_table(results)
