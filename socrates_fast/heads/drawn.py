@@ -27,7 +27,7 @@ def drawn_gradients(
     gradients = Gradients(*(factor.new_empty(0) for _ in wanted))
     # A product may be in half precision, where only entries near 1 are safe from underflow.
     size = values.abs().amax(1, keepdim=True).clamp(min=torch.finfo(values.dtype).tiny)
-    entries = Sparse.of(columns, values / size).with_cheap_zeros(len(weight))
+    entries = Sparse.of(columns, values / size)
 
     if for_source:
         source = entries.times(weight.contiguous()).to(dtype).mul_(size)
@@ -36,6 +36,9 @@ def drawn_gradients(
         gradients = gradients._replace(source=source.mul_(factor).view(head.hidden.shape))
     if not (for_weight or for_bias):
         return gradients
+    if not weight.is_cpu:
+        # Unused entries share a column, and a GPU sums a column in turn. Dropping them would be a host sync.
+        entries = entries.with_zeros_spread(len(weight))
     by_class = entries.transposed(len(weight))
 
     def summed_by_class(table: Tensor) -> Tensor:

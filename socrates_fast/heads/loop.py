@@ -20,6 +20,7 @@ from socrates_fast.backends.call import Call, range_error, with_peaks
 from socrates_fast.heads.drawn import drawn_gradients
 from socrates_fast.heads.head import Chunk, Gradients, Head, shard_of, sum_dtype
 from socrates_fast.heads.linear import COLUMNS_PER_DRAW, Linear
+from socrates_fast.heads.sparse import MOST_ENTRIES
 from socrates_fast.locks import lock_of
 from socrates_kernels import interface
 from socrates_kernels.interface import (
@@ -56,6 +57,11 @@ def make_plan(head: Head, spec: LossSpec) -> Plan:
     if not any(wanted):
         return Plan("at once", wanted)
     if head.draws and head.draws * COLUMNS_PER_DRAW <= head.shape[head.class_dim]:
+        if (rows := count_rows(head)) * (head.draws + EXACT_ENTRIES) > MOST_ENTRIES:
+            raise ValueError(
+                f"draws={head.draws} for {rows} rows is more than the {MOST_ENTRIES} entries that one call "
+                "can keep; use fewer draws, or accumulate smaller batches"
+            )
         return Plan("drawn", wanted)
     # The gradient of a linear layer's input has a row for each row of logits, so it can be scaled by row.
     scalable = spec.reduction != NONE or (isinstance(head, Linear) and not any(wanted[1:]))

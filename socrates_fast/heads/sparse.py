@@ -6,20 +6,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from socrates_fast.backends import cpu_kernels_for
+
+MOST_ENTRIES = 2**31 - 1  # Their places are int32.
+
 
 class Sparse(NamedTuple):
     """Row r has the entries from `starts[r]` to `starts[r + 1]`. Entries of one column add up."""
 
     starts: Tensor
     columns: Tensor
-    values: Tensor
+    values: Tensor  # float32 or float64
 
     @classmethod
     def of(cls, columns: Tensor, values: Tensor) -> "Sparse":
         """From two tensors of shape (rows, entries)."""
         rows, entries = columns.shape
-        starts = entries * torch.arange(rows + 1, dtype=columns.dtype, device=columns.device)
-        return cls(starts, columns.flatten(), values.flatten())
+        starts = entries * torch.arange(rows + 1, dtype=torch.int32, device=columns.device)
+        return cls(starts, columns.flatten().int(), values.flatten())
 
     def times(self, dense: Tensor) -> Tensor:
         values = self.values.to(dense.dtype)
@@ -27,6 +31,8 @@ class Sparse(NamedTuple):
 
     def transposed(self, width: int) -> "Sparse":
         """The transpose, if this one has `width` columns."""
+        if (native := cpu_kernels_for(self.values)) is not None:
+            return Sparse(*native.sparse_transpose(self, width))
         in_order, places = self.columns.sort(stable=True)
         starts = torch.searchsorted(
             in_order, torch.arange(width + 1, dtype=in_order.dtype, device=places.device)
@@ -34,13 +40,7 @@ class Sparse(NamedTuple):
         rows = torch.repeat_interleave(self.starts.diff().long(), output_size=len(places))
         return Sparse(starts, rows.index_select(0, places), self.values.index_select(0, places))
 
-    def with_cheap_zeros(self, width: int) -> "Sparse":
-        """The same matrix, for one with many entries that are 0 and share a column."""
-        used = self.values != 0
-        if used.is_cpu:
-            places = used.nonzero()[:, 0]
-            starts = torch.searchsorted(places, self.starts.long()).to(self.columns.dtype)
-            return Sparse(starts, self.columns.index_select(0, places), self.values.index_select(0, places))
-        # Dropping them would be a host sync. A GPU sums a column's entries in turn, so they are spread out.
-        spread = torch.arange(len(used), dtype=self.columns.dtype, device=used.device) % width
-        return self._replace(columns=torch.where(used, self.columns, spread))
+    def with_zeros_spread(self, width: int) -> "Sparse":
+        """The same matrix, with the entries that are 0 spread evenly over its `width` columns."""
+        spread = torch.arange(len(self.columns), dtype=self.columns.dtype, device=self.columns.device) % width
+        return self._replace(columns=torch.where(self.values != 0, self.columns, spread))

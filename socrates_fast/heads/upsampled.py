@@ -135,5 +135,5 @@ def _times(matrix: Sparse, dense: Tensor, room: Tensor) -> Tensor:
     """On a CPU, torch's product is slow for so few entries a row, and its fresh memory costs page faults."""
     if (native := cpu_kernels_for(dense)) is None:
         return matrix.times(dense)
-    native.sparse_product(*matrix, dense, room.resize_(0).resize_(len(matrix.starts) - 1, dense.shape[1]))
+    native.sparse_product(matrix, dense, room.resize_(0).resize_(len(matrix.starts) - 1, dense.shape[1]))
     return room

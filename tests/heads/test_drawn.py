@@ -247,6 +247,12 @@ def test_the_value_is_named(head, options, message):
         make("sat, smoothed").linear(head[0], head[1], head[3], **options)
 
 
+def test_more_entries_than_int32_counts_are_refused():
+    hidden = torch.ones(1, 1, requires_grad=True).expand(2**19, 1)
+    with pytest.raises(ValueError, match="draws=4096 for 524288 rows is more than the 2147483647 entries"):
+        make("focal").linear(hidden, torch.ones(2**16, 1), torch.zeros(2**19, dtype=torch.int64), draws=4096)
+
+
 def test_mixed_labels_are_refused(head):
     mixed = F.one_hot(head[3].clamp(min=0), COLUMNS).float()
     with pytest.raises(ValueError, match="draws=8 does not go with mixed labels"):

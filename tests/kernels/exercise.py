@@ -65,6 +65,16 @@ def exercise_the_head(logits, labels, steps):
     steps.loss_backward(z, saved, losses, spec, z, 3.0)
 
 
+def exercise_the_sparse_products(coarse, backend):
+    """Those of both heads. Each pixel of the coarse map is also a class of the linear one."""
+    criterion = sf.CrossEntropyLoss(backend=backend)
+    count, _, height, width = coarse.shape
+    labels = torch.zeros(count, 2 * height + 1, 3 * width, dtype=torch.int64, device=coarse.device)
+    criterion.upsampled(coarse, labels).backward()
+    weight = coarse.movedim(1, -1).flatten(0, 2)
+    criterion.linear(weight[:5], weight, labels.flatten()[:5], draws=2).backward()
+
+
 def exercise_the_shards(logits, labels, steps):
     """Scan, merge and rule on up to three shards, of which the last may hold idk alone."""
     columns = logits.shape[1]
@@ -91,6 +101,7 @@ def exercise(device, dtypes, backend, shapes=SHAPES, pixels=PIXELS):
     for shape, dtype in itertools.product(pixels, dtypes):
         logits = torch.randn(shape, device=device).to(dtype).requires_grad_()
         exercise_the_rest(logits, logits[:, :-1].argmin(1), backend)
+        exercise_the_sparse_products(logits, backend)
         exercise_the_shards(logits.flatten(2), logits[:, :-1].argmin(1), kernels(backend))
     for (rows, columns), dtype, transposed in itertools.product(shapes, dtypes, (False, True)):
         if transposed and device == "cuda" and columns not in (11, 1001):

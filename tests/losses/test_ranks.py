@@ -7,6 +7,7 @@ import sys
 import warnings
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -126,21 +127,25 @@ def pixels_change_ranks(rank, per_position):
 
 
 class TiedModel(nn.Module):
-    def __init__(self):
+    def __init__(self, draws):
         super().__init__()
         torch.manual_seed(0)
-        self.embedding = nn.Embedding(6, 4)
+        self.draws = draws
+        self.embedding = nn.Embedding(40, 4)
         self.criterion = sf.SocratesLoss(None)
 
     def forward(self, tokens):
-        return self.criterion.linear(self.embedding(tokens), self.embedding.weight, 4 - tokens)
+        hidden = self.embedding(tokens)
+        # A token draws the same on any rank.
+        with mock.patch("torch.rand", return_value=(tokens.flatten() + 0.5) / 5):
+            return self.criterion.linear(hidden, self.embedding.weight, 4 - tokens, draws=self.draws)
 
 
-def a_fused_head_with_no_targets(rank):
+def a_fused_head_with_no_targets(rank, draws):
     """How far two steps on half a batch each end from two steps on the whole."""
     tokens = torch.tensor([[0, 1, 2], [3, 4, 1]])
-    whole = TiedModel()
-    half = TiedModel()
+    whole = TiedModel(draws)
+    half = TiedModel(draws)
     for model, rows in ((whole, tokens), (DistributedDataParallel(half), tokens[rank : rank + 1])):
         for _ in range(2):
             model(rows).backward()
@@ -165,7 +170,8 @@ def logits_of_distributed_types(rank):
 SCENES = {
     "positions": (pixels_change_ranks, True),
     "samples": (pixels_change_ranks, False),
-    "head": (a_fused_head_with_no_targets,),
+    "head": (a_fused_head_with_no_targets, None),
+    "drawn head": (a_fused_head_with_no_targets, 2),
     "types": (logits_of_distributed_types,),
     "inside": (samples_change_ranks, True),
     "outside": (samples_change_ranks, False),
@@ -222,8 +228,9 @@ def test_the_targets_of_pixels_follow_them_too(seen, unit, count):
     assert seen[unit] == [[approx([0.905] * count), []]] * 2
 
 
-def test_a_fused_head_gives_the_gradient_of_the_whole_batch(seen):
-    assert seen["head"] == [[approx(0, abs=1e-6), []]] * 2
+@pytest.mark.parametrize("head", ["head", "drawn head"])
+def test_a_fused_head_gives_the_gradient_of_the_whole_batch(seen, head):
+    assert seen[head] == [[approx(0, abs=1e-6), []]] * 2
 
 
 def test_logits_with_no_memory_of_their_own_reach_no_kernel(seen):

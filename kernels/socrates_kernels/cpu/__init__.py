@@ -31,6 +31,8 @@ from socrates_kernels.interface import (
 _RUNNABLE = import_module(f"{__name__}._baseline").instruction_sets()
 INSTRUCTION_SETS: tuple[str, ...] = tuple(name for name in _RUNNABLE if find_spec(f"{__name__}._{name}"))
 BLOCK = 2048  # The columns that the scan takes at a time.
+# Three contiguous tensors: the int32 bounds of the rows, and each entry's int32 column and float32 value.
+SparseRows = tuple[Tensor, Tensor, Tensor]
 
 # Templates for `new_empty`, which is faster than passing a dtype and a device. Small batches notice that.
 _FLOAT = torch.empty((), dtype=torch.float32, device="cpu")
@@ -128,11 +130,19 @@ class CpuKernels:
         self.native.score_rows(logits, labels, spec, tally, places, get_num_threads())
         return fields
 
-    def sparse_product(
-        self, starts: Tensor, columns: Tensor, values: Tensor, dense: Tensor, out: Tensor
-    ) -> None:
-        """Multiply a matrix of compressed rows, with int64 places, by a contiguous float32 one."""
-        self.native.sparse_product(starts, columns, values, dense, out, get_num_threads())
+    def sparse_product(self, matrix: SparseRows, dense: Tensor, out: Tensor) -> None:
+        """Multiply a sparse matrix by a contiguous float32 one."""
+        self.native.sparse_product(*matrix, dense, out, get_num_threads())
+
+    def sparse_transpose(self, matrix: SparseRows, width: int) -> SparseRows:
+        """Transpose a sparse matrix of `width` columns, and leave out its zeros."""
+        starts, columns, values = matrix
+        starts = starts.new_empty(width + 1)
+        columns = torch.empty_like(columns)
+        values = torch.empty_like(values)
+        self.native.sparse_transpose(*matrix, starts, columns, values, get_num_threads())
+        count = int(starts[-1])
+        return starts, columns[:count], values[:count]
 
     def scan_shard(
         self, logits: Tensor, labels: Tensor | None, shard: Shard, temperature: float, mean_gap: bool

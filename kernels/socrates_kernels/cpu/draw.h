@@ -5,7 +5,7 @@
 #include "gradient.h"
 
 // The masses exp(z - peak) of one row, laid along a line on which a point finds its column.
-// A block is a square of LANES vectors. It is searched by lane and then by vector, in 2 * LANES steps.
+// A block is a square of LANES vectors. It is searched by lane, and then by vector.
 class MassLine {
   static constexpr int SQUARE = LANES * LANES;
   int64_t classes, blocks;
@@ -76,8 +76,8 @@ class MassLine {
       const double point = (double(i) + offset) * spacing;
       while (block < last && start + block_sums[block] <= point) start += block_sums[block++];
       float within = float(point - start);
-      const int lane = find(lanes_of(lane_sums[block]), 1, within);
-      const int step = find(lanes_of(masses[block * LANES]) + lane, LANES, within);
+      const int lane = find(lane_sums[block], within);
+      const int step = find(lane_of(lanes_of(masses[block * LANES]), lane, Lanes{}), within);
       visit(block * SQUARE + step * LANES + lane);
     }
   }
@@ -90,18 +90,18 @@ class MassLine {
     block_sums[block] = sum_lanes(sum);
   }
 
-  // Which of LANES masses holds `point`, which becomes the distance into that one. A point that rounding
+  // One lane of each vector of a block.
+  template <int... STEP>
+  static INLINE Floats lane_of(const float* square, int lane, std::integer_sequence<int, STEP...>) {
+    return Floats{square[STEP * LANES + lane]...};
+  }
+
+  // Which of these masses holds `point`, which becomes the distance into that one. A point that rounding
   // took past the end gets the last with any mass, so a masked column is never found.
-  static INLINE int find(const float* from, int stride, float& point) {
-    float left[LANES];
-    unsigned begun = 1;
-    for (int i = 0; i < LANES; i++) {
-      left[i] = point;
-      begun |= unsigned((from[i * stride] > 0) & (point >= 0)) << i;
-      point -= from[i * stride];
-    }
-    const int found = 31 - __builtin_clz(begun);
-    point = left[found];
+  static INLINE int find(Floats mass, float& point) {
+    const Floats into = point - sums_before(mass);
+    const int found = 31 - __builtin_clz(bits_of((mass > 0) & (into >= 0)) | 1);
+    point = into[found];
     return found;
   }
 };

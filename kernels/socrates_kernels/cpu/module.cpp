@@ -74,6 +74,12 @@ Scans take_scans(Arguments& a, const char* name) {
   return {words.data, words.size / SCAN_WORDS};
 }
 
+SparseRows take_sparse(Arguments& a) {
+  const auto starts = a.take<Counted<int32_t>>("starts");
+  return {starts.size - 1, starts.data, a.take<Counted<int32_t>>("columns").data,
+          a.take<Counted<float>>("values").data};
+}
+
 namespace entries {
 
 PyObject* loss_forward(Arguments& a) {
@@ -192,12 +198,19 @@ PyObject* score_rows(Arguments& a) {
 }
 
 PyObject* sparse_product(Arguments& a) {
-  const SparseRows sparse{a.take<const int64_t*>("starts"), a.take<const int64_t*>("columns"),
-                          a.take<const float*>("values")};
+  const SparseRows sparse = take_sparse(a);
   const auto dense = a.take<const float*>("dense");
   const auto out = a.take<View>("out");
   const int threads = int(a.take<int64_t>("threads"));
   run(a, [&] { ::sparse_product(sparse, dense, Matrix<float>(out), threads); });
+  Py_RETURN_NONE;
+}
+
+PyObject* sparse_transpose(Arguments& a) {
+  const SparseRows from = take_sparse(a);
+  const SparseRows to = take_sparse(a);
+  const int threads = int(a.take<int64_t>("threads"));
+  run(a, [&] { ::sparse_transpose(from, to, threads); });
   Py_RETURN_NONE;
 }
 
@@ -328,6 +341,7 @@ PyMODINIT_FUNC INIT(MODULE)() {
       METHOD(softmax_backward),
       METHOD(score_rows),
       METHOD(sparse_product),
+      METHOD(sparse_transpose),
       METHOD(scan_shard),
       METHOD(merge_scans),
       METHOD(loss_rule),

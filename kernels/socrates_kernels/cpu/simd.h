@@ -91,6 +91,16 @@ INLINE float sum_lanes(Floats x) {
   else return sum_lanes<DISTANCE / 2>(x + partner<DISTANCE>(x, Lanes{}));
 }
 
+// For each lane, the sum of the lanes before it.
+template <int DISTANCE = 1>
+INLINE Floats sums_before(Floats x) {
+  if constexpr (DISTANCE == LANES) return ZERO;
+  else {
+    const Floats other = partner<DISTANCE>(x, Lanes{});
+    return zero_where((LANE_NUMBERS & DISTANCE) == 0, other) + sums_before<DISTANCE * 2>(x + other);
+  }
+}
+
 // A running float64 sum of float32 vectors.
 class LaneSums {
   typedef double Doubles __attribute__((vector_size(4 * LANES)));
@@ -113,15 +123,17 @@ class LaneSums {
   }
 };
 
-INLINE bool any(Ints mask) {
+// Bit i of the result is set where lane i of the mask is.
+INLINE unsigned bits_of(Ints mask) {
 #if defined(__AVX512F__)
   return _mm512_movepi32_mask(__m512i(mask));
 #elif defined(X86)
   return X86(movemask_ps)(Floats(mask));
 #else
-  return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
+  return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
 #endif
 }
+INLINE bool any(Ints mask) { return bits_of(mask); }
 
 // Cut a and b into runs of RUN lanes, and alternate their even runs, or their odd ones.
 template <int RUN, int ODD, int... LANE>

@@ -1,13 +1,14 @@
-// A sparse matrix times a dense one, for rows with a few entries each, where torch's product is slow.
+// The two jobs on sparse matrices at which torch is slow: the product of short rows, and the transpose.
 #pragma once
 #include "matrix.h"
 #include "threads.h"
 
 // Row r has the entries from starts[r] to starts[r + 1].
 struct SparseRows {
-  const int64_t* starts;
-  const int64_t* columns;
-  const float* values;
+  int64_t rows;
+  int32_t* starts;
+  int32_t* columns;
+  float* values;
 };
 
 // COUNT vectors of a row of the product, from column j. The sums stay in registers.
@@ -40,5 +41,30 @@ inline void sparse_product(const SparseRows sparse, const float* dense, const Ma
         to[j] = sum;
       }
     }
+  });
+}
+
+// A counting sort by column, which keeps the order of the rows and leaves out zeros.
+// Each thread takes its own range of the columns.
+inline void sparse_transpose(const SparseRows from, const SparseRows to, int threads) {
+  const int slices = count_slices(to.rows, from.starts[from.rows] / std::max<int64_t>(to.rows, 1), threads);
+  auto for_each_entry = [&](auto visit) {
+    for_each_slice(to.rows, slices, threads, [&](int, int64_t begin, int64_t end) {
+      for (int32_t row = 0; row < from.rows; row++)
+        for (int32_t entry = from.starts[row], stop = from.starts[row + 1]; entry < stop; entry++)
+          if (const int32_t column = from.columns[entry]; begin <= column && column < end && from.values[entry] != 0)
+            visit(row, column, entry);
+    });
+  };
+  // Each of these counts a column's entries, then points at its next free place, and so ends as its end.
+  int32_t* next = to.starts + 1;
+  std::fill_n(to.starts, to.rows + 1, 0);
+  for_each_entry([&](int32_t, int32_t column, int32_t) { next[column]++; });
+  int32_t total = 0;
+  for (int64_t column = 0; column < to.rows; column++) total += std::exchange(next[column], total);
+  for_each_entry([&](int32_t row, int32_t column, int32_t entry) {
+    const int32_t place = next[column]++;
+    to.columns[place] = row;
+    to.values[place] = from.values[entry];
   });
 }
