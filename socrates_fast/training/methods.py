@@ -64,8 +64,8 @@ class Method(nn.Module):
         self.config = config
         self.model = model
         self.full_batch = full_batch
-        # For other logits a CPU's forward pass writes the gradient itself, and a GPU reuses memory anyway.
-        overwrite = on_cpu and (config.precision != "fp32" or model.head.out_features > _WIDE_ROW)
+        # Overwriting slows narrower rows down, and a GPU reuses memory anyway.
+        overwrite = on_cpu and model.head.out_features > _WIDE_ROW
         self.criterion = _build_criterion(config, samples, class_weights, overwrite)
         # For `suspects`. The last targets would not do: one rises again once a wrong label is memorised.
         self.register_buffer("lowest_targets", torch.ones(samples) if config.method.running_targets else None)

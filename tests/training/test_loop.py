@@ -155,7 +155,7 @@ def test_tf32_is_off_where_operators_inherit_it(parent, request):
     [
         (2048, {}, False),
         (2049, {}, True),
-        (11, {"precision": "bf16"}, True),
+        (11, {"precision": "bf16"}, False),
         (2049, {"loss": "ccl-sc"}, True),
     ],
 )
