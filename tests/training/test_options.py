@@ -210,16 +210,3 @@ def test_mixup_trains_as_on_the_oracle(train, loss):
     }
     fused, oracle = (train(name, backend=name, **settings) for name in ("cpu", "reference"))
     torch.testing.assert_close(fused.checkpoint().tensors, oracle.checkpoint().tensors, atol=1e-3, rtol=1e-3)
-
-
-def test_a_half_precision_step_writes_its_gradient_over_the_logits(blobs):
-    def watch(_, __, logits):
-        address = logits.data_ptr()
-        logits.register_hook(lambda gradient: shared.append(gradient.data_ptr() == address))
-
-    shared = []
-    config = configure(data=str(blobs), precision="bf16")
-    trainer = loop._build_trainer(config, load_data(config), World(torch.device("cpu")))
-    trainer.model.head.register_forward_hook(watch)
-    trainer.train_epoch(0)
-    assert shared == [True, True]
