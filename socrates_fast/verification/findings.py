@@ -56,11 +56,13 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     dtype = actual.dtype
     rows = len(torch.atleast_1d(actual))
     actual, expected = (x.detach().cpu().double().reshape(rows, -1) for x in (actual, expected))
-    finite = expected.isfinite().all(1)
-    if not torch.equal(finite, actual.isfinite().all(1)):
+    # Zero times anything but a finite number is NaN. That is several times as fast as `isfinite`.
+    finite, also_finite = ((0 * x).sum(1) == 0 for x in (expected, actual))
+    if not torch.equal(finite, also_finite):
         return inf
-    difference = ((actual - expected)[finite].abs() - torch.finfo(dtype).tiny).clamp(min=0).norm()
-    return float(difference / expected[finite].norm()) if difference else 0.0
+    excess = (actual - expected).abs_().sub_(torch.finfo(dtype).tiny).clamp_(min=0)
+    difference = excess.norm(dim=1)[finite].norm()
+    return float(difference / expected.norm(dim=1)[finite].norm()) if difference else 0.0
 
 
 def largest_error(actual: Tensor, expected: Tensor) -> float:
