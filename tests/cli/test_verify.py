@@ -84,10 +84,9 @@ def test_only_the_worst_of_each_check_is_listed_unless_all_are_asked_for(cli):
 
 @pytest.mark.usefixtures("without_triton")
 def test_the_built_in_cases_pass(cli, monkeypatch):
-    """The two widest take most of the time, so each runs in one dtype. test_backends.py has the others."""
-    only = {32001: "bfloat16", 250_001: "float32"}
+    """The widest rows take most of the time, so they run in one dtype. 32,001 columns run in all three."""
     every = verification.cases.built_in_cases()
-    chosen = [case for case in every if only.get(case.logits.shape[1], case.dtype) == case.dtype]
+    chosen = [case for case in every if case.logits.shape[1] < 250_001 or case.dtype == "float32"]
     monkeypatch.setattr(verification.cases, "built_in_cases", lambda: chosen)
     checks = checks_of(cli)["checks"]
     assert {check["dtype"] for check in checks} == {case.dtype for case in verification.cases.brief_cases()}
