@@ -53,6 +53,12 @@ def parse(arguments):
     command.make_parser(typer.Context(command)).parse_args(arguments[1:])
 
 
+@pytest.fixture(autouse=True)
+def _no_interpreter(monkeypatch):
+    """A reader has not switched Triton's interpreter on, and it would slow `verify` down."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
 @pytest.fixture
 def run(cli, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
